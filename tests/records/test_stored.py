@@ -16,10 +16,10 @@ from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.receipt import Receipt
 from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.records.tree_state import TreeState
-from apex_wheels.system.model import SCHEMA_VERSION, Stored
+from apex_wheels.system.model import Stored
 
 STORED = Path(__file__).with_name("stored")
-VERSIONS = [f"v{number}" for number in range(1, SCHEMA_VERSION + 1)]
+VERSIONS = sorted(folder.name for folder in STORED.iterdir())
 FORMATS = {
     "lock.json": Lock,
     "manifest.json": Manifest,

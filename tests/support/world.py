@@ -103,8 +103,8 @@ class World:
         }
         self.settings = {}
         self.configure("matrix", torch=["release/2.9"], pythons=[PYTHON], families=["gfx94X-dcgpu"])
-        self.configure("indexes.per-family", url=f"{(root / 'index').as_uri()}/{{family}}/")
-        self.configure("indexes.multi-arch", url=self.index.folder.as_uri())
+        self.configure("indexes.per-family", url=f"{(root / 'index').as_uri()}/{{family}}/", public=True)
+        self.configure("indexes.multi-arch", url=self.index.folder.as_uri(), public=True)
         self.configure("environment", tools=["build-tools", "ninja"])
         self.configure("compiler", cache="none")
         self.configure("projects.pytorch", origin=self.pytorch.as_uri(), nightly_origin=self.pytorch.as_uri())

@@ -1,6 +1,7 @@
 """What is built. A project is its recipe, `<name>.toml`, and a subclass of `Project` where data is not enough."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from apex_wheels.projects.apex import Apex
 from apex_wheels.projects.base import Project
@@ -10,7 +11,9 @@ __all__ = ["DEFAULT_PROJECT", "PROJECTS", "TORCH_PROJECT", "Project", "project_n
 
 DEFAULT_PROJECT = Apex("apex")
 TORCH_PROJECT = PyTorch("pytorch")
-PROJECTS = (DEFAULT_PROJECT, TORCH_PROJECT, Project("torchvision"), Project("torchaudio"))
+_FIRST = (DEFAULT_PROJECT, TORCH_PROJECT, Project("torchvision"), Project("torchaudio"))  # stored locks have this order
+_OTHER_RECIPES = set(Path(__file__).parent.glob("*.toml")) - {project.recipe_file for project in _FIRST}
+PROJECTS = (*_FIRST, *(Project(path.stem) for path in sorted(_OTHER_RECIPES)))
 
 
 def project_named(name: str) -> Project:

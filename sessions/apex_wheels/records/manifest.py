@@ -92,6 +92,7 @@ class Manifest(Stored):
     patches: tuple[PatchOutcome, ...] = ()
     versions: Versions | None = None
     ops: Ops | None = None
+    mends: dict[Name, str] = Field(default_factory=dict)  # the faults that the wheel corrects, a sentence each
     inputs: dict[str, str] = Field(default_factory=dict)  # all that decides the wheel's bytes
     stages: dict[StageName, Stage] = Field(default_factory=dict)
     cache: CacheStats | None = None

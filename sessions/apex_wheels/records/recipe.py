@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from apex_wheels.projects import project_named
+from apex_wheels.records.settings import VersionText
 from apex_wheels.records.smoke_spec import SmokeSpec, Variables, is_variable_name
 from apex_wheels.system.model import Model, Name, RequirementLine, TreePath, Url
 from apex_wheels.toolchains import Toolchain
@@ -17,7 +18,10 @@ Sha256 = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[0-9a-fA-F]{
 
 class Recipe(Model):
     distribution: Name
-    origin: Url  # a git repository, an sdist, or with `pin = "folder"` a folder
+    # A git repository, an sdist, or with `pin = "folder"` a folder. Empty: the sdist on the default index.
+    origin: Url = ""
+    version: VersionText | None = None  # of that sdist. None: the newest at the time of the lock
+    subdirectory: TreePath | None = None  # of the tree, where the project lies
     sha256: Sha256 | None = None  # of the sdist
     # related-commits: the row of ROCm/pytorch's file; torch-branch: the cell's own branch; ref: always `ref`.
     # folder: `origin` as it lies on the disk, uncommitted edits included.
@@ -40,6 +44,11 @@ class Recipe(Model):
     pairs_with_torch: str | None = None  # the start of the version that a torch release must pin: "1.{minor}"
     version_variables: tuple[str, ...] = ("BUILD_VERSION",)
     ops: tuple[Name, ...] = ()  # prebuilt by default, and required of every wheel that is not JIT-only
+    optional_ops: tuple[Name, ...] = ()  # prebuilt by default too, where the tree has them
+    mends: bool = True  # the wheel corrects the project's known faults, where the project has such mends
+    host_flags: tuple[str, ...] = ()  # added when compiling CPU code
+    device_flags: tuple[str, ...] = ()  # added when compiling GPU code
+    drop_requirements: tuple[str, ...] = ()  # patterns of packages that the wheel no longer requires
     jit_loader: bool = False  # a tree with op_builder/ loads its ops as ROCm/apex does
     # Flags for a newer CPU that its build may use, such as "-mavx2" or "-mavx512*". All others are dropped.
     cpu_flags: tuple[str, ...] = ()
@@ -49,6 +58,7 @@ class Recipe(Model):
     ready_made_libraries: tuple[str, ...] = ()  # may be in the wheel though the build did not link them
     host_libraries: tuple[str, ...] = ()  # what the wheel may need of the user's machine
     required_libraries: tuple[str, ...] = ()  # each must match a library that the wheel links to
+    empty_kernels: tuple[str, ...] = ()  # kernels that may do nothing
     partial_targets: bool = False  # some kernels are for only some of the targets, on purpose
     tests: tuple[TreePath, ...] = ()  # paths of the tree that travel with the wheel to the runner
     smoke: SmokeSpec = SmokeSpec()

@@ -60,6 +60,7 @@ def _split_ops(value: object) -> object:
 
 PythonName = Annotated[str, AfterValidator(python_name)]
 BranchName = Annotated[str, AfterValidator(branch_name)]
+VersionText = Annotated[str, AfterValidator(_version)]
 OpNames = Annotated[tuple[Name, ...], BeforeValidator(_split_ops)]
 
 
@@ -68,10 +69,12 @@ class Matrix(Model):
     torch: tuple[BranchName, ...] = Field(min_length=1)
     families: tuple[str, ...] = Field(min_length=1)
     default_family: str
+    projects: tuple[str, ...] = ()  # what a command means when it names none. Empty: apex
 
 
 class Index(Model):
     url: Annotated[Url, AfterValidator(_index_url)]  # with `{family}` in it for the per-family layout
+    public: bool = False  # its address holds no secret, so a channel's pages and install lines may name it
 
     @property
     def per_family(self) -> bool:
@@ -81,8 +84,8 @@ class Index(Model):
 class Branch(Model):
     # Names from [indexes], tried in order. One name needs no list.
     index: Annotated[tuple[str, ...], BeforeValidator(_as_list), Field(min_length=1)] = ("multi-arch",)
-    version: Annotated[str, AfterValidator(_version)] | None = None  # an exact torch, instead of the newest
-    rocm: Annotated[str, AfterValidator(_version)] | None = None  # an exact ROCm, where torch is built from source
+    version: VersionText | None = None  # an exact torch, instead of the newest
+    rocm: VersionText | None = None  # an exact ROCm, where torch is built from source
 
 
 class Exclusion(Model):

@@ -41,6 +41,12 @@ class UsageError(ApexWheelsError):
     exit_code = 2
 
 
+class NewerFormat(ApexWheelsError):
+    """A later release wrote a stored file. This is no `UsageError`, so nothing takes the file for damaged."""
+
+    exit_code = 2
+
+
 class Refused(ApexWheelsError):
     """A gate said no: untested, untrusted, or the name is taken."""
 

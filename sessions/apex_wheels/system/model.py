@@ -7,12 +7,20 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Self
 
 from packaging.requirements import InvalidRequirement, Requirement
-from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
-from apex_wheels.system.errors import UsageError, redact
+from apex_wheels.system.errors import NewerFormat, UsageError, redact
 from apex_wheels.system.workspace import write_atomic
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_TOML_BYTES = 2**20
 
@@ -56,9 +64,31 @@ class Model(BaseModel):
 
 
 class Stored(Model):
-    """A JSON file that every later release must open."""
+    """A JSON file that every later release must open. A format that changes overrides `schema_version`'s default."""
 
     schema_version: int = SCHEMA_VERSION
+
+    @classmethod
+    def current_version(cls) -> int:
+        return int(cls.model_fields["schema_version"].default)
+
+    @classmethod
+    def migrate(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
+        """A document of `version` in the shape of the next version. A new field with a default needs nothing here."""
+        return document
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_current_shape(cls, document: Any) -> Any:
+        """As a validator, this also reaches a record that lies inside another."""
+        if not isinstance(document, dict) or "schema_version" not in document:
+            return document
+        stored, current = document["schema_version"], cls.current_version()
+        if stored not in range(1, current + 1):
+            raise ValueError(f"schema_version {stored!r} is not one from 1 to {current}")
+        for version in range(int(stored), current):
+            document = cls.migrate(document, version)
+        return document | {"schema_version": current}
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -67,10 +97,12 @@ class Stored(Model):
     @classmethod
     def parse(cls, document: Any, origin: str) -> Self:
         found = document.get("schema_version") if isinstance(document, dict) else None
-        if found != SCHEMA_VERSION:
-            raise UsageError(
-                f"{origin} has schema_version {found!r}; this release reads {SCHEMA_VERSION}.",
-                "Check that it is the right file. If a newer apex-wheels wrote it, upgrade.",
+        if not isinstance(found, int):
+            raise UsageError(f"{origin} has no number as its schema_version.", "Check that it is the right file.")
+        if found > cls.current_version():
+            raise NewerFormat(
+                f"{origin} has schema_version {found}, and this release reads up to {cls.current_version()}.",
+                "A newer apex-wheels wrote it, so it was left as it is. Upgrade apex-wheels.",
             )
         try:
             return cls.model_validate(document)
