@@ -1,5 +1,6 @@
 """`smoke.json`: what one wheel did on one GPU."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import AwareDatetime, Field
@@ -8,6 +9,12 @@ from apex_wheels.system.model import Model, Stored
 
 SMOKE_NAME = "smoke.json"
 
+SETUP = "setup"  # the group of checks that can fail a wheel, but alone cannot pass it
+RECIPE = "recipe"  # the group of a recipe's own `checks`
+
+# refused: the op raised an error on an unusual input, and the GPU is still usable.
+# known fault: the check failed, and the user's `limits` accept that.
+CheckOutcome = Literal["passed", "failed", "skipped", "refused", "known fault"]
 Level = Literal["usual", "deep"]
 Failure = Literal["check failed", "crashed", "timed out", "no checks", "wheel changed", "launcher failed"]
 
@@ -21,14 +28,18 @@ class Gpu(Model):
 class Check(Model):
     group: str  # setup, recipe, kernels, an op such as adam, or a file of the source's own tests
     name: str
-    outcome: Literal["passed", "failed", "skipped"]
+    outcome: CheckOutcome
     detail: str = ""
     seconds: float = 0
     blocking: bool = True  # False: its failure is on record, and the wheel may still pass
 
+    @property
+    def title(self) -> str:
+        return f"{self.group}: {self.name}"
+
 
 class Timing(Model):
-    """For information; no outcome depends on it."""
+    """What a check of speed measured."""
 
     name: str
     fused_ms: float
@@ -52,7 +63,34 @@ class SmokeRecord(Stored):
     checks: tuple[Check, ...] = ()
     under: str | None = None  # the launcher that started the test
     ops: dict[str, Literal["checked", "only loaded"]] = Field(default_factory=dict)
-    limits: dict[str, str] = Field(default_factory=dict)  # those of the recipe that kept a check from running
+    # The recipe's limits that excused a known fault. In the first format: those that kept a check from running.
+    limits: dict[str, str] = Field(default_factory=dict)
+    asked: dict[str, str] | None = None  # `SmokeSpec.asked()` of the recipe that was tested; None in the first format
+
+    @property
+    def known_faults(self) -> tuple[str, ...]:
+        """The user's sentence for each fault that the wheel passed with. Such a wheel is never plainly "tested"."""
+        return tuple(dict.fromkeys(self.limits.values()))
+
+    @property
+    def only_loaded(self) -> tuple[str, ...]:
+        """The ops whose results nothing checked."""
+        return tuple(sorted(op for op, state in self.ops.items() if state == "only loaded"))
+
+    @property
+    def refused(self) -> tuple[str, ...]:
+        return tuple(check.title for check in self.checks if check.outcome == "refused")
+
+    @property
+    def failed_checks(self) -> tuple[str, ...]:
+        return tuple(check.title for check in self.checks if check.outcome == "failed" and check.blocking)
+
+    def unanswered(self, asked: Mapping[str, str]) -> tuple[str, ...]:
+        """What a recipe asks today, and this test did not ask in the same form. A pass counts only if there is none."""
+        if self.asked is None:  # the first format kept only the titles, and its built-in checks missed known faults
+            titles = {check.title for check in self.checks}
+            return tuple(title for title in asked if title not in titles)
+        return tuple(title for title, digest in asked.items() if self.asked.get(title) != digest)
 
     @property
     def is_verdict(self) -> bool:

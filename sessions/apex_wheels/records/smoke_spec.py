@@ -3,12 +3,19 @@
 import ast
 import re
 import textwrap
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated, Literal
 
 from packaging.requirements import Requirement
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
+from apex_wheels.records.smoke import RECIPE, SETUP
 from apex_wheels.system.model import Model, Name, RequirementLine, TreePath
+from apex_wheels.system.workspace import fingerprint, sha256_of
+
+BUILT_IN = "the built-in checks"
+EVERY_TEST = "every test"  # the name of the check that stands for a whole test file
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 
@@ -46,6 +53,9 @@ class OwnTestFile(Model):
     blocking: bool = True  # a failure keeps the wheel from being published
     timeout_seconds: PositiveInt = 3600
     skip: tuple[Name, ...] = ()  # tests with one of these words in their name
+    beside_settings: bool = False  # a team's own file or folder, whose path starts at the settings file
+    # The files of such a test, by path and in base64. They are read with the settings, and so travel in the lock.
+    contents: dict[TreePath, str] = Field(default_factory=dict)
 
 
 class SmokeSpec(Model):
@@ -62,8 +72,8 @@ class SmokeSpec(Model):
     norm_dtypes: tuple[Dtype, ...] = ()
     rms_norm: bool = False
     trace_kernels: bool = True  # needs a torch whose profiler sees the GPU
-    # What the source is known to get wrong. A key is a shell-style pattern for `group: check`, and those checks are
-    # not run. The value tells users of the limit in one sentence; an empty one lifts a default.
+    # Faults that the user accepts. A key is a shell-style pattern for `group: check`, and the value tells users of the
+    # fault in one sentence. Those checks still run, apart from the others. An empty sentence removes a limit.
     limits: dict[str, str] = Field(default_factory=dict)
 
     # The deep level. A key is a shell-style pattern for `path/of/file.py` or `path/of/file.py::Class::test`.
@@ -79,3 +89,25 @@ class SmokeSpec(Model):
     def requirements(self) -> tuple[str, ...]:
         names_pytest = any(Requirement(line).name.lower() == "pytest" for line in self.test_requires)
         return self.test_requires if names_pytest or not self.active_files else ("pytest", *self.test_requires)
+
+    @property
+    def runs_built_in_checks(self) -> bool:
+        return bool(self.adam_dtypes or self.norm_dtypes)
+
+    def asked(self, built_in: Path | None) -> dict[str, str]:
+        """A digest of each thing that a wheel must pass, by its title. `built_in` is the project's `checks` folder."""
+        limits = {pattern: sentence for pattern, sentence in self.limits.items() if sentence}
+        asked = {f"{SETUP}: {module} imports": "" for module in self.imports}
+        for name, code in self.checks.items():
+            if code:
+                title = f"{RECIPE}: {name}"
+                excuses = [sentence for pattern, sentence in limits.items() if fnmatchcase(title, pattern)]
+                asked[title] = fingerprint(code, excuses)
+        for path, file in self.active_files.items():
+            if file.blocking:
+                asked[f"{path}: {EVERY_TEST}"] = fingerprint(sorted(file.skip), file.contents, self.test_env)
+        if built_in and self.runs_built_in_checks:
+            sources = {path.name: sha256_of(path) for path in built_in.glob("*.py")}
+            choices = self.model_dump(include={"adam_dtypes", "norm_dtypes", "rms_norm", "trace_kernels"})
+            asked[BUILT_IN] = fingerprint(sources, choices, limits)
+        return asked

@@ -10,14 +10,13 @@ from typing import Any
 
 from apex_wheels.projects import project_named
 from apex_wheels.records.manifest import Manifest, WheelFile
-from apex_wheels.records.smoke import Level, SmokeRecord
+from apex_wheels.records.smoke import SETUP, Level, SmokeRecord
 from apex_wheels.records.verdicts import Verdicts
 from apex_wheels.smoke.deep import run_own_tests
 from apex_wheels.smoke.environment import jit_cache, probe_environment
 from apex_wheels.smoke.junit import JUNIT_NAME, junit_xml
 from apex_wheels.smoke.launcher import Launcher
 from apex_wheels.smoke.probe import Findings, Probe
-from apex_wheels.smoke.standalone.report import SETUP
 from apex_wheels.smoke.test_files import forget_results, run_test_files
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.workspace import sha256_of, write_atomic
@@ -136,6 +135,7 @@ def _judge(manifest: Manifest, found: Findings) -> SmokeRecord:
         checks=tuple(found.checks),
         ops=found.ops,
         limits=found.limits,
+        asked=manifest.recipe.smoke.asked(project_named(manifest.project).checks),
     )
     if found.failure:
         return record.changed(failure=found.failure, reason=found.reason)
