@@ -39,6 +39,9 @@ class Recipe(Model):
     builder: Literal["extensions", "cmake"] = "extensions"  # extensions: torch.utils.cpp_extension
     requires: tuple[RequirementLine, ...] = ()
     build_options: tuple[str, ...] = ()
+    config_settings: dict[str, str | tuple[str, ...]] = Field(default_factory=dict)  # for the build backend
+    programs: tuple[str, ...] = ()  # patterns for further programs of this machine that the build may run
+    needs: tuple[Name, ...] = ()  # sibling projects that it needs although its metadata does not say so
     env: Variables = Field(default_factory=dict)  # may hold {version}, {local}, {sdk} and {targets}
     version_file: TreePath = "version.txt"
     pairs_with_torch: str | None = None  # the start of the version that a torch release must pin: "1.{minor}"
@@ -72,8 +75,8 @@ class Recipe(Model):
                 raise ValueError(f"`version_variables` takes names of variables, and {name!r} is not one")
         if self.pairs_with_torch and not re.match(r"\d+\.\d+(\.|$)", self.pairs_with_torch.replace("{minor}", "0")):
             raise ValueError('`pairs_with_torch` is two numbers, of which one may be {minor}, as in "1.{minor}"')
-        for path in self.smoke.active_files:
-            if not any(f"{path}/".startswith(f"{shipped}/") for shipped in self.tests):
+        for path, file in self.smoke.active_files.items():
+            if not file.beside_settings and not any(f"{path}/".startswith(f"{shipped}/") for shipped in self.tests):
                 raise ValueError(f"the test file {path} would not reach the runner: add its folder to `tests`")
         return self
 
@@ -89,7 +92,7 @@ class Recipe(Model):
     def has_checks(self) -> bool:
         """Whether a GPU could find its results wrong. A wheel that only loads has not been tested."""
         smoke = self.smoke
-        return any([*smoke.checks.values(), *smoke.active_files, *smoke.adam_dtypes, *smoke.norm_dtypes])
+        return any([*smoke.checks.values(), *smoke.active_files, smoke.runs_built_in_checks])
 
     @property
     def required_gpu_code(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from apex_wheels import toolchains
+from apex_wheels.projects import DEFAULT_PROJECT
 from apex_wheels.system.model import Model, Name, RequirementLine, Url
 
 NIGHTLY = "nightly"
@@ -69,7 +70,8 @@ class Matrix(Model):
     torch: tuple[BranchName, ...] = Field(min_length=1)
     families: tuple[str, ...] = Field(min_length=1)
     default_family: str
-    projects: tuple[str, ...] = ()  # what a command means when it names none. Empty: apex
+    # What a command builds when it names no project. Each is written as for --project.
+    projects: Annotated[tuple[str, ...], BeforeValidator(_as_list), Field(min_length=1)] = (DEFAULT_PROJECT.name,)
 
 
 class Index(Model):
