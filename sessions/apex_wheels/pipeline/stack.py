@@ -1,6 +1,7 @@
-"""Several projects in one cell: the torch that the others stand on, and what became of each."""
+"""Several projects in one cell: the torch and the siblings that each one needs, and what became of each."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from apex_wheels.pipeline.journal import Journal
 from apex_wheels.plan.job import Job
@@ -8,12 +9,13 @@ from apex_wheels.plan.torch_sources import BuiltTorch
 from apex_wheels.projects import Project, project_named, torch_builder
 from apex_wheels.projects.pytorch.triton import TRITON
 from apex_wheels.records.manifest import Manifest, ProjectOutcome
+from apex_wheels.records.needs import metadata_in, projects_needed
 from apex_wheels.records.result import Result
 from apex_wheels.system.errors import StageFailed
 
 
 class LeftOut(StageFailed):
-    """A project was not tried, because the torch that it needs is not there."""
+    """A project was not tried, because a project that it needs is not there."""
 
 
 def on_its_torch(job: Job) -> Job:
@@ -35,6 +37,33 @@ def as_it_was_built(job: Job, manifest: Manifest) -> Job:
     if manifest.torch_wheel and job.built_torch and job.built_torch.sha256 != manifest.torch_wheel.sha256:
         raise LeftOut(f"Left out: torch was built again after {job.project}.", f"Build {job.project} again too.")
     return job
+
+
+def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
+    """Our wheels that must be installed beside this one for its test, apart from torch."""
+    manifest = job.result.manifest()
+    assert manifest
+    found = {job.project.name: wheel}
+    pending = list(projects_needed(manifest, metadata_in(wheel), to_test=True))
+    for name in pending:
+        project = project_named(name)
+        if name in found or project.provides_torch:
+            continue
+        sibling = replace(job, project=project).result.read()
+        if not (sibling.manifest and sibling.wheel and _torch_of(sibling.manifest) == _torch_of(manifest)):
+            raise LeftOut(
+                f"Left out: {job.project} needs {name}, and {sibling.folder} holds no audited wheel for its torch.",
+                f"Build {name} too, or copy the cell's whole result folder.",
+            )
+        found[name] = sibling.wheel
+        pending += projects_needed(sibling.manifest, metadata_in(sibling.wheel))
+    return [path for path in found.values() if path != wheel]
+
+
+def _torch_of(manifest: Manifest) -> str:
+    return (
+        manifest.torch_wheel.sha256 if manifest.torch_wheel else manifest.lock.packages_of(manifest.matrix_cell).torch
+    )
 
 
 def record_outcomes(job: Job) -> None:
