@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
-from apex_wheels.system.errors import redact
+from apex_wheels.system.errors import UsageError
 from apex_wheels.system.model import Model
+from apex_wheels.system.redaction import WITHHELD, redact, withheld
 
 T = TypeVar("T")
 _URL = re.compile(r"[A-Za-z][\w+]*://(?:[^/\s]*@)?[^\s\"']+")  # a password may hold a quote
@@ -35,6 +36,41 @@ def restore_urls(record: T, settings: Model) -> T:
     if not secret:
         return record
     return cast(T, _map_strings(record, lambda text: _URL.sub(lambda url: secret.get(url[0], url[0]), text)))
+
+
+def restore_withheld(record: T, settings: Model, addresses: Iterable[str]) -> T:
+    """`record`, in which each withheld value that the settings have is there again. `addresses` follow from them."""
+    values = {withheld(address): address for address in addresses}
+
+    def collect(text: str) -> str:
+        values.update((withheld(each), each) for each in (text, *_URL.findall(text)))
+        return text
+
+    _map_strings(settings, collect)
+    return cast(T, _map_strings(record, lambda text: WITHHELD.sub(lambda mark: values.get(mark[0], mark[0]), text)))
+
+
+def refuse_withheld(**needed: object) -> None:
+    """Stop where the settings could not give a value back, since any other value would give another result."""
+    missing: list[str] = []
+
+    def look(value: Any, place: str) -> None:
+        match value:
+            case str() if WITHHELD.search(value):
+                missing.append(place)
+            case Model() | dict():
+                for key, child in dict(value).items():
+                    look(child, f"{place}.{key}".lstrip("."))
+            case tuple():
+                for child in value:
+                    look(child, place)
+
+    look(needed, "")
+    if missing:
+        raise UsageError(
+            f"The record withholds {', '.join(dict.fromkeys(missing))}, and your settings do not have the same values.",
+            "Use the settings that it was made with. A published manifest holds no private address or variable.",
+        )
 
 
 def _shared(one: str, other: str) -> int:

@@ -1,20 +1,13 @@
-"""Expected failures, their exit codes, and the one filter that keeps credentials out of text."""
+"""Expected failures and their exit codes."""
 
 import contextlib
 import errno
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from apex_wheels.system.redaction import redact as redact
+
 DISK_HINT = "Free some space, as `invoke clean --caches` does, or move APEX_WHEELS_CACHE or APEX_WHEELS_WORKDIR."
-_USERINFO = re.compile(r"\b((?:https?|s3|redis|ftp)://)[^/\s]*@", re.IGNORECASE)
-_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s]*@")  # in any other scheme, such as ssh, the user's name is no secret
-_QUERY_SECRET = re.compile(r"([?&][\w-]{0,30}(?:token|signature|sig|password|secret)=)[^&#\s\"'\\]+", re.IGNORECASE)
-
-
-def redact(text: str) -> str:
-    """Drop the credentials from every URL in `text`."""
-    return _QUERY_SECRET.sub(r"\1", _PASSWORD.sub(r"\1@", _USERINFO.sub(r"\1", text)))
 
 
 class ApexWheelsError(Exception):
