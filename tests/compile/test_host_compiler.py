@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from apex_wheels.compile import host, pinned
+from apex_wheels.compile import conda, host
 from apex_wheels.plan.resolve import _HOST_COMPILER
 from apex_wheels.records.manifest import read_lock
+from apex_wheels.system.errors import StageFailed, UpstreamError
 from apex_wheels.system.model import read_toml
 from tests.support.conda_channel import PACKAGE, TARGET, locked_with, logging_compiler, small_channel
 from tests.support.world import REPOSITORY, write_files
 
 PINNED = "g++ (pinned) 12.4.0"
-WARNING = "the pinned host compiler cannot be used"
 
 
 @pytest.fixture
@@ -47,22 +47,17 @@ def choose(world, pins):
     return choose
 
 
-def test_a_build_falls_back_until_it_can_be_had(world, call, channel, pins):
+def test_a_build_stops_until_it_can_be_had(world, call, channel, pins):
     env = locked_with(world, call, pins)
     (channel / PACKAGE).rename(world.root / "away")
-    said = world.run("build", env=env).said
-    assert WARNING in said and "compiler.conda_channel" in said
-    first = world.manifest()
-    assert first["versions"]["host_compiler"] != PINNED
-    assert first["lock"]["host_compiler"] == pins
+    said = world.run("build", env=env, code=UpstreamError.exit_code).said
+    assert "compiler.conda_channel" in said and 'build.host_compiler = "machine"' in said
+    assert not list(world.result().glob("*.whl"))
 
-    (world.root / "mirror" / PACKAGE).parent.mkdir(parents=True)
-    (world.root / "away").rename(world.root / "mirror" / PACKAGE)
-    world.configure("compiler", conda_channel=(world.root / "mirror").as_uri())
-    said = world.run("build", env=env).said
-    assert "these changed: host compiler" in said and WARNING not in said
+    (world.root / "away").rename(channel / PACKAGE)
+    world.run("build", env=env)
     assert world.manifest()["versions"]["host_compiler"] == PINNED
-    assert world.wheel().name != first["wheel"]["name"]
+    assert world.manifest()["lock"]["host_compiler"] == pins
 
 
 def test_the_setting_leaves_it_out_of_the_lock_and_a_released_lock_has_none(world, call):
@@ -76,13 +71,13 @@ def test_the_setting_leaves_it_out_of_the_lock_and_a_released_lock_has_none(worl
     assert read_lock(REPOSITORY / "tests/records/stored/v1/lock.json").host_compiler == {}
 
 
-def test_where_the_machines_compiler_is_wanted_nothing_is_fetched_or_warned(world, choose, monkeypatch, caplog):
+def test_where_the_machines_compiler_is_wanted_nothing_is_fetched(world, choose, monkeypatch):
     assert choose(packages={}).program == host.find_host_compiler()
     assert choose(libraries=("libjpeg.so*",)).program == host.find_host_compiler()
     write_files(world.root, {"mine/g++-99": logging_compiler(world.root / "log", "mine 99")})
     monkeypatch.setenv("CXX", f"ccache {world.root / 'mine/g++-99'}")
     assert choose().description == "mine 99"
-    assert not (world.root / "cache").exists() and WARNING not in caplog.text
+    assert not (world.root / "cache").exists()
 
 
 def test_condas_own_variable_names_the_mirror_and_a_damaged_copy_is_made_again(world, choose, channel, monkeypatch):
@@ -95,27 +90,29 @@ def test_condas_own_variable_names_the_mirror_and_a_damaged_copy_is_made_again(w
         assert choose() == first
 
 
-def test_a_file_with_other_bytes_is_never_unpacked(choose, channel, world, caplog):
+def test_a_file_with_other_bytes_is_an_error_and_never_unpacked(choose, channel, world):
     with (channel / PACKAGE).open("ab") as package:
         package.write(b"\0")
-    assert choose(channel.as_uri()).pinned_folder is None
-    assert "its SHA-256 differs" in caplog.text
+    with pytest.raises(StageFailed, match="its SHA-256 differs"):
+        choose(channel.as_uri())
     assert not list((world.root / "cache").rglob(f"{TARGET}-g++"))
 
 
 def test_a_silent_server_is_waited_for_once_and_its_password_stays_secret(choose, monkeypatch, caplog):
-    monkeypatch.setattr(pinned, "_TIMEOUTS", (0.1, 0.1))
+    monkeypatch.setattr(conda, "_TIMEOUTS", (0.1, 0.1))
     with socket.create_server(("127.0.0.1", 0)) as server:
         for _ in range(3):
-            assert choose(f"http://user:secret@127.0.0.1:{server.getsockname()[1]}/c").pinned_folder is None
+            with pytest.raises(UpstreamError) as raised:
+                choose(f"http://user:secret@127.0.0.1:{server.getsockname()[1]}/c")
         server.setblocking(False)
         server.accept()[0].close()
         with pytest.raises(BlockingIOError):
             server.accept()
-    assert caplog.text.count(WARNING) == 3 and "secret" not in caplog.text
+    assert "secret" not in caplog.text + str(raised.value)
 
 
 def test_it_is_not_mixed_with_the_systems_headers_or_run_on_another_cpu(world, choose, channel, monkeypatch, caplog):
+    caplog.set_level("INFO", "apex_wheels")
     write_files(world.root, {"sdk/include/stdio.h": ""})  # as in /usr
     assert choose(channel.as_uri()).pinned_folder is None and "lie among the system's" in caplog.text
     monkeypatch.setattr(host.platform, "machine", lambda: "aarch64")

@@ -7,17 +7,13 @@ import subprocess
 from apex_wheels.compile import pinned
 from apex_wheels.plan.resolve import _HOST_COMPILER
 from apex_wheels.system.model import read_toml
-from apex_wheels.system.workspace import fingerprint
 
 # Of Python, of HIP, and of the GPU half of torch, which the mirror leaves empty.
 _OTHERS = re.compile(r"_?Py|_*hip|_ZNK?(2at|3c10)(3hip|4cuda)")
 
 
 def pinned_folder(cache):
-    pins = read_toml(_HOST_COMPILER)
-    folder = cache / "compilers" / fingerprint(pins)
-    pinned.provide(pins, None, folder)
-    return folder
+    return pinned.provide(read_toml(_HOST_COMPILER), None, cache)
 
 
 def loader(cache, *more_folders):

@@ -1,8 +1,10 @@
-"""The compiler cache: ccache where it is installed, else the sccache that comes with this tool."""
+"""The compiler cache: a pinned ccache, unless the settings ask for another. No wheel's bytes depend on it."""
 
 import contextlib
 import itertools
+import logging
 import os
+import platform
 import shutil
 import sysconfig
 import tempfile
@@ -14,10 +16,15 @@ from pathlib import Path
 
 import filelock
 
+from apex_wheels.compile import conda
 from apex_wheels.records.settings import Compiler
 from apex_wheels.system import process
-from apex_wheels.system.errors import StageFailed, UsageError
+from apex_wheels.system.errors import StageFailed, UpstreamError, UsageError
+from apex_wheels.system.model import read_toml
+from apex_wheels.system.workspace import Workspace
 
+logger = logging.getLogger(__name__)
+PINS = Path(__file__).with_name("ccache.toml")
 _SERVER_START_SECONDS = 30
 
 
@@ -33,23 +40,42 @@ class CompilerCache:
         return self.name == "ccache" and "CCACHE_DISABLE" not in self.variables
 
 
-def choose_cache(settings: Compiler) -> CompilerCache:
-    """ccache comes first: it answers for a HIP file without preprocessing it, which sccache cannot."""
+def choose_cache(settings: Compiler, folder: Path | None = None) -> CompilerCache:
+    """`folder` is this tool's cache, into which the pinned ccache is downloaded."""
+    folder = folder or Workspace.locate(Path.cwd()).cache
     if settings.cache == "none":
         return CompilerCache()
-    path = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-    wanted = ("ccache", "sccache") if settings.cache == "auto" else (settings.cache,)
-    found = next((CompilerCache(name, program) for name in wanted if (program := shutil.which(name, path=path))), None)
-    if settings.remote_cache and (found is None or found.name != "ccache"):
+    if settings.cache == "sccache":
+        name, program = "sccache", _installed("sccache")
+    elif settings.cache == "ccache":
+        name, program = "ccache", _installed("ccache") or _pinned_ccache(settings, folder)
+    else:
+        name, program = "ccache", _pinned_ccache(settings, folder) or _installed("ccache")
+    if settings.remote_cache and not (name == "ccache" and program):
         raise UsageError("compiler.remote_cache needs ccache.", "Install it, or use sccache's own SCCACHE_* variables.")
-    if found is None and settings.cache != "auto":
+    if program is None and settings.cache != "auto":
         raise UsageError(f"compiler.cache is {settings.cache}, which is not on PATH.", "Install it.")
-    return found or CompilerCache()
+    return CompilerCache(name, program) if program else CompilerCache()
+
+
+def _installed(name: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]))
+
+
+def _pinned_ccache(settings: Compiler, folder: Path) -> str | None:
+    """None where it cannot be had, which costs only time. A download with other bytes is an error."""
+    if platform.machine() != conda.MACHINE:
+        return None
+    try:
+        return str(conda.provide("ccache", read_toml(PINS), settings.conda_channel, folder) / "bin" / "ccache")
+    except UpstreamError as error:
+        logger.info("The pinned ccache is out of reach. %s %s", error.cause, error.hint)
+        return None
 
 
 @contextlib.contextmanager
 def open_cache(settings: Compiler, folder: Path) -> Iterator[CompilerCache]:
-    chosen = choose_cache(settings)
+    chosen = choose_cache(settings, folder)
     if chosen.program is None:
         yield chosen
     elif chosen.name == "ccache":

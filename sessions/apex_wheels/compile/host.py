@@ -8,10 +8,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex_wheels.compile import pinned
+from apex_wheels.compile import conda, pinned
 from apex_wheels.plan.job import Job
 from apex_wheels.system import process
-from apex_wheels.system.errors import StageFailed, UpstreamError
+from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.workspace import fingerprint, sha256_of
 
 logger = logging.getLogger(__name__)
@@ -62,16 +62,7 @@ class HostCompiler:
 
 
 def host_compiler(job: Job, sdk_home: Path, log: Path | None) -> HostCompiler:
-    try:
-        folder = _pinned_folder(job, sdk_home)
-    except UpstreamError as error:
-        logger.warning(
-            "%s: the pinned host compiler cannot be used, so this machine's own takes its place and the wheel may not "
-            'install on older systems. %s To silence this, set build.host_compiler = "machine".',
-            job.title,
-            f"{error.cause} {error.hint}".strip(),
-        )
-        folder = None
+    folder = _pinned_folder(job, sdk_home)
     program = pinned.program(folder, "g++") if folder else find_host_compiler()
     description = process.run([program, "--version"], log=log).stdout.partition("\n")[0]
     identity = folder.name if folder else fingerprint(description, sha256_of(program))
@@ -88,20 +79,17 @@ def find_host_compiler() -> Path:
 
 
 def _pinned_folder(job: Job, sdk_home: Path) -> Path | None:
-    """None where the machine's compiler is wanted. Raises where the pinned one is wanted and cannot be had."""
+    """None where the machine's compiler is wanted, or is the only one that can work."""
     packages = job.lock.host_compiler
     if not packages or job.recipe.host_libraries:  # the pinned compiler sees none of this machine's libraries
         return None
     if os.environ.get("CXX", "").strip():
-        logger.info("%s: CXX is set, so it takes the place of the pinned host compiler", job.title)
-        return None
-    if platform.machine() != "x86_64":
-        raise UpstreamError(f"It is for x86_64, and this machine is {platform.machine()}.")
-    if (sdk_home / "include" / "stdio.h").exists():
-        raise UpstreamError(
-            f"The headers of {job.toolchain.title} lie among the system's, in {sdk_home / 'include'}.",
-            f"Install {job.toolchain.title} in a folder of its own.",
-        )
-    folder = job.workspace.cache / "compilers" / fingerprint(packages)
-    pinned.provide(packages, job.config.compiler.conda_channel, folder)
-    return folder
+        reason = "CXX is set"
+    elif platform.machine() != conda.MACHINE:
+        reason = f"the pinned one is for {conda.MACHINE}, and this machine is {platform.machine()}"
+    elif (sdk_home / "include" / "stdio.h").exists():
+        reason = f"the headers of {job.toolchain.title} lie among the system's, in {sdk_home / 'include'}"
+    else:
+        return pinned.provide(packages, job.config.compiler.conda_channel, job.workspace.cache)
+    logger.info("%s: using this machine's host compiler, because %s", job.title, reason)
+    return None
