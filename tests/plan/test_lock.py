@@ -204,6 +204,6 @@ def test_a_lock_opens_as_it_was_written_and_a_newer_one_is_refused(world, lock):
     locked, path = lock(), world.home / "lock.json"
     path.write_bytes(b"\xef\xbb\xbf" + locked.to_bytes().replace(b"\n", b"\r\n"))
     assert read_lock(path) == locked
-    path.write_text(json.dumps(json.loads(locked.to_bytes()) | {"schema_version": 2}))
+    path.write_text(json.dumps(json.loads(locked.to_bytes()) | {"schema_version": 3}))
     with pytest.raises(UsageError, match="schema_version 2"):
         Lock.read(path)

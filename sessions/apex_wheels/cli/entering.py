@@ -49,7 +49,7 @@ def enter(planner: Planner, names: Sequence[str], cells: Sequence[Cell], words: 
     setup, projects = planner.setup, list(map(project_named, names))
     errors: dict[Cell, ApexWheelsError] = {}
     if build:
-        outcomes = build_cells(planner.start(planner.lock(cells, recent_will_do=True), cells), smoke=False)
+        outcomes = build_cells(planner.start(planner.lock(cells), cells), smoke=False)
         errors = {outcome.job.cell: outcome.error for outcome in reversed(outcomes) if outcome.error}
         projects = list(dict.fromkeys(outcome.job.project for outcome in outcomes))
     rows, codes = [], []

@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from apex_wheels.cli.common import Setup, whole_number
-from apex_wheels.plan.addresses import find_projects
+from apex_wheels.plan.addresses import NamedProjects, find_projects
 from apex_wheels.plan.commits import SourceChoice
 from apex_wheels.plan.config import Config, Table, anchored
 from apex_wheels.plan.job import Job
@@ -76,15 +78,18 @@ class Planner:
                 "Unset it, or leave those flags out.",
             )
         named = find_projects(
-            flags.project or DEFAULT_PROJECT.name,
+            flags.project or _usual_projects(flags, plain.config, self.replayed),
             plain.config,
             plain.workspace,
             others=self.replayed.projects if self.replayed else (),
             ref=flags.repo_hashtag.strip(),
+            from_index=self.replayed is None,
         )
+        if self.replayed:
+            _require_locked_versions(named, self.replayed)
         self.projects = named.names
         self.project = self.projects[0]  # the one that the flags for a source speak of
-        choice = replace(_source_choice(flags, self.project, plain.workspace.home), by_address=tuple(named.recipes))
+        choice = replace(_source_choice(flags, self.project, plain.workspace.home), by_address=named.by_address)
         if choice.torch_folder and torch_builder(self.projects):
             raise UsageError(
                 "--torch-dir only supplies pins for other projects, so torch cannot be built from it.",
@@ -123,7 +128,7 @@ class Planner:
         self._cells |= dict.fromkeys(cells)
         if self.replayed:
             return self.replayed.only(self._cells)
-        return self._resolver.lock(list(self._cells), with_packages=with_packages, recent_will_do=recent_will_do)
+        return self._resolver.lock(list(self._cells), with_packages=with_packages)
 
     def start(self, lock: Lock, cells: Sequence[Cell]) -> list[Job]:
         """The jobs of a build, which is now on record as the last one."""
@@ -140,6 +145,25 @@ class Planner:
             raise UsageError(f"The lock is for {', '.join(lock.projects)}, not for {', '.join(absent)}.")
         projects = [project_named(name) for name in lock.projects if name in self.projects or not self._named_project]
         return [Job(lock, cell, each, self.setup.workspace, self.setup.config) for cell in cells for each in projects]
+
+
+def _usual_projects(flags: Flags, config: Config, replayed: Lock | None) -> Sequence[str]:
+    """What a command means when it has no --project."""
+    if replayed:
+        return replayed.projects
+    projects = config.matrix.projects or (DEFAULT_PROJECT.name,)
+    if len(projects) > 1 and (flags.repo_hashtag or flags.gitrepo_origin or flags.source_dir):
+        raise UsageError("The settings list several projects, and a source is for one.", "Name it with --project.")
+    return projects
+
+
+def _require_locked_versions(named: NamedProjects, lock: Lock) -> None:
+    for name, recipe in named.recipes.items():
+        if name in lock.recipes and (version := recipe.get("version")):
+            sources = (each.projects[name] for each in lock.sources.values() if name in each.projects)
+            locked = {lock.recipes[name].version, *(source.version for source in sources)}
+            if Version(version) not in {Version(each) for each in locked if each}:
+                raise UsageError(f"The lock is not for {name} {version}.", "Unset APEX_WHEELS_LOCK to build that.")
 
 
 def for_this_machine(config: Config, selection: Selection, builds_torch: bool = False) -> Selection:

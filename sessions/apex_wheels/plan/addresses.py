@@ -1,15 +1,21 @@
-"""`--project`: the names of recipes, and the addresses of projects that have none."""
+"""`--project`: the names of recipes and of releases, and the addresses of other sources."""
 
+import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.version import InvalidVersion, Version
+
 from apex_wheels.plan.commits import default_branch, find_ref
 from apex_wheels.plan.config import Config, Table, anchored
+from apex_wheels.plan.folder import read_file
 from apex_wheels.plan.metadata import ReadFile, project_name_of, work_out_recipe
+from apex_wheels.plan.releases import UnknownProject, released_source
 from apex_wheels.plan.sdist import is_sdist, sdist_source
 from apex_wheels.records.lock import Source
+from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.git_cache import GitCache
 from apex_wheels.system.memo import Memo
@@ -18,37 +24,96 @@ from apex_wheels.system.workspace import Workspace, typed_path
 # As pip takes them: git+https://host/project.git@v1.0 and https://host/project-1.0.tar.gz#sha256=...
 _WITH_REF = re.compile(r"(\w+://[^/]*/[^@]*|[^/:]+:(?!//)[^@]*)@(.+)")
 _WITH_HASH = re.compile(r"(.*)#sha256=(.*)")
+_TYPING_ERROR = 0.85  # difflib's likeness of apx and apex
 
 
 @dataclass(frozen=True)
 class NamedProjects:
     names: tuple[str, ...]  # in the order given
-    recipes: Table  # of those given by address, to be laid over the settings
+    recipes: Table  # what the words say of each recipe, to be laid over the settings
+    by_address: tuple[str, ...]  # those whose source was given by hand
 
 
 def find_projects(
-    text: str, config: Config, workspace: Workspace, *, others: Collection[str] = (), ref: str = ""
+    text: str | Sequence[str],
+    config: Config,
+    workspace: Workspace,
+    *,
+    others: Collection[str] = (),
+    ref: str = "",
+    from_index: bool = False,
 ) -> NamedProjects:
-    """`others` are names that need no recipe here, such as those of results. `ref` is for the first project."""
-    whole = "," in text and typed_path(text.strip(), workspace.home).exists()
-    words = [text] if whole else [word for word in text.split(",") if word.strip()] or [text]
-    names: list[str] = []
-    recipes: Table = {}
-    for word in map(str.strip, words):
-        if name := _known(word, config, others):
-            names.append(name)
-        elif word and (re.search(r"[/:]", word) or is_sdist(word) or typed_path(word, workspace.home).exists()):
-            name, recipe = _project_at(word, "" if names else ref, config, workspace)
-            if recipes.setdefault(name, recipe) != recipe:
-                raise UsageError(f"--project names two sources of {name}.", "Build one at a time.")
-            names.append(name)
+    """`others` are names that need no recipe here, such as those of results. `ref` is for the first project.
+
+    With `from_index`, any other name is looked for on the default index.
+    """
+    found: dict[str, Table] = {}
+    by_address = []
+    for word in _words(text, workspace.home):
+        if not _known(word, config, others) and _is_address(word, workspace.home):
+            name, recipe = _project_at(word, "" if found else ref, config, workspace)
+            by_address.append(name)
         else:
-            try:
-                names.append(config.project_name(word))
-            except UsageError as error:
-                hint = f"{error.hint} Any other is given by its folder, sdist or git URL."
-                raise UsageError(error.cause, hint) from None
-    return NamedProjects(tuple(dict.fromkeys(names)), recipes)
+            name, recipe = _project_named(word, config, workspace, others, from_index)
+        if recipe and found.get(name) not in (None, {}, recipe):
+            raise UsageError(f"--project names two sources of {name}.", "Build one at a time.")
+        found[name] = recipe or found.get(name, {})
+    return NamedProjects(tuple(found), {name: recipe for name, recipe in found.items() if recipe}, tuple(by_address))
+
+
+def _words(text: str | Sequence[str], home: Path) -> list[str]:
+    if not isinstance(text, str):
+        return [word.strip() for word in text]
+    if "," in text and typed_path(text.strip(), home).exists():
+        return [text.strip()]
+    return [word.strip() for word in text.split(",") if word.strip()] or [""]
+
+
+def _is_address(word: str, home: Path) -> bool:
+    return bool(word) and bool(re.search(r"[/:]", word) or is_sdist(word) or typed_path(word, home).exists())
+
+
+def _project_named(
+    word: str, config: Config, workspace: Workspace, others: Collection[str], from_index: bool
+) -> tuple[str, Table]:
+    typed, version = _name_and_version(word)
+    if name := _known(typed, config, others):
+        return name, _at_version(name, config.projects.get(name), version)
+    try:
+        return config.project_name(typed), {}
+    except UsageError as error:
+        unknown = UsageError(error.cause, f"{error.hint} Any other is given by its folder, sdist or git URL.")
+    if not (from_index and typed):
+        raise unknown
+    # The default index may well have a stranger's package under a misspelling, and its setup.py would be run.
+    if not version and difflib.get_close_matches(project_name_of(typed), config.projects, cutoff=_TYPING_ERROR):
+        raise UsageError(unknown.cause, f"{unknown.hint} If you do mean the default index's, say {typed}==VERSION.")
+    cache = config.git_cache(workspace.cache)
+    try:
+        sdist = released_source(config, cache, typed, version, None)
+    except UnknownProject as error:
+        raise UsageError(f"{unknown.cause} {error.cause}", unknown.hint) from None
+    recipe = work_out_recipe(_files_of(sdist, cache), sdist.repo)
+    if project_name_of(recipe["distribution"]) != project_name_of(typed):
+        raise UsageError(f"{sdist.repo} holds the project {recipe['distribution']}, not {typed}.")
+    return project_name_of(typed), recipe | {"version": sdist.version, "sha256": sdist.sha256}
+
+
+def _name_and_version(word: str) -> tuple[str, str | None]:
+    name, equals, version = (part.strip() for part in word.partition("=="))
+    if not re.fullmatch(r"[\w.+-]*", name, re.ASCII):
+        raise UsageError(f"--project {word[:80]!r} is not a name, NAME==VERSION, a folder, an sdist or a git URL.")
+    try:
+        return name, str(Version(version)) if equals else None
+    except InvalidVersion:
+        raise UsageError(f"--project {word[:80]!r}: after == comes one exact version, such as 1.2.3.") from None
+
+
+def _at_version(name: str, recipe: Recipe | None, version: str | None) -> Table:
+    """A recipe that has an origin keeps to it, since the default index may have a stranger's package of that name."""
+    if version and recipe and recipe.origin and (recipe.pin == "folder" or recipe.sha256 or is_sdist(recipe.origin)):
+        raise UsageError(f"{name} comes from {recipe.origin}, which has one version.", f"Leave out =={version}.")
+    return {"version": version} if version else {}
 
 
 def _known(word: str, config: Config, others: Collection[str] = ()) -> str | None:
@@ -63,7 +128,7 @@ def _project_at(word: str, ref: str, config: Config, workspace: Workspace) -> tu
     source, read = _open(word, ref, workspace.home, config.git_cache(workspace.cache))
     recipe = work_out_recipe(read, source["origin"])
     if name := _known(recipe["distribution"], config):
-        return name, {"pin": "ref", "sha256": None, "nightly_origin": None, "cuda_origin": None} | source
+        return name, {"pin": "ref", "nightly_origin": None, "cuda_origin": None} | source
     submodules = "sha256" not in source and read(".gitmodules") is not None
     return project_name_of(recipe["distribution"]), recipe | source | {"submodules": submodules}
 
@@ -73,7 +138,7 @@ def _open(word: str, ref: str, home: Path, cache: GitCache) -> tuple[Table, Read
     path = typed_path(word, home).resolve()
     is_bare_repository = (path / "HEAD").is_file() and (path / "objects").is_dir()
     if path.is_dir() and not (is_bare_repository or ref):
-        return {"origin": str(path), "pin": "folder"}, lambda name: _read_file(path / name)
+        return {"origin": str(path), "pin": "folder"}, lambda name: read_file(path / name)
     address = str(path) if path.exists() else anchored(word.removeprefix("git+"), home)
     if path.is_file() or is_sdist(address):
         if not is_sdist(address):
@@ -88,10 +153,6 @@ def _open(word: str, ref: str, home: Path, cache: GitCache) -> tuple[Table, Read
     if (tip := find_ref(address, ref, cache, Memo())) is None:
         raise UsageError(f"{address} has no branch or tag {ref!r}.")
     return {"origin": address, "ref": ref}, _files_of(tip, cache)
-
-
-def _read_file(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
 
 
 def _files_of(source: Source, cache: GitCache) -> ReadFile:

@@ -13,8 +13,9 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from apex_wheels.plan.config import Config
-from apex_wheels.plan.folder import require_committed_submodules, snapshot
+from apex_wheels.plan.folder import read_file, require_committed_submodules, snapshot
 from apex_wheels.plan.pins import PIN_FILE, Pin, find_pin
+from apex_wheels.plan.releases import released_source
 from apex_wheels.plan.sdist import is_sdist, sdist_source
 from apex_wheels.projects import DEFAULT_PROJECT, TORCH_PROJECT, project_named
 from apex_wheels.records.lock import TOOL, Source
@@ -56,32 +57,16 @@ class Commits:
         recipe = self.config.projects[project]
         choice = self.choice if project == self.choice.project else SourceChoice(project)
         vendor_origin = recipe.own_origin_for(toolchain)
-        pinned = recipe.pin == "related-commits" and branch != NIGHTLY and not vendor_origin
-        required = self.choice.require_pin and (recipe.pin == "related-commits" or choice.require_pin)
-        wants_pin = not project_named(project).provides_torch and (
-            required or (pinned and not (choice.ref or choice.folder))
+        has_pin = recipe.pin == "related-commits"
+        follows_pin = (
+            has_pin and branch != NIGHTLY and not (vendor_origin or choice.ref or choice.folder or recipe.version)
         )
-        pin = self._pin(project, branch) if wants_pin else None
+        must_match_pin = choice.require_pin or (has_pin and self.choice.require_pin)
+        pin = None
+        if (follows_pin or must_match_pin) and not project_named(project).provides_torch:
+            pin = self._pin(project, branch)
         origin = choice.origin or vendor_origin or _origin(recipe, branch)
-        if choice.folder:
-            source = self._sdist(str(choice.folder)) if choice.folder.is_file() else self._folder(choice.folder, recipe)
-        elif recipe.pin == "folder" and not (choice.origin or choice.ref):
-            source = self._folder(Path(recipe.origin), recipe)
-        elif is_sdist(origin) or (recipe.sha256 and not choice.origin):
-            if choice.ref:
-                raise UsageError(f"{origin} is an sdist, which has no commits.", "Leave out --repo-hashtag.")
-            source = self._sdist(origin, None if choice.origin else recipe.sha256)
-        elif choice.ref:
-            source = self._tip(origin, choice.ref, recipe.shallow).changed(chosen_by="user")
-        elif pin:
-            repo = choice.origin or self._pinned_origin(project, pin)
-            source = Source(repo=repo, commit=pin.commit, branch=pin.branch, chosen_by="pin")
-        else:
-            ref = branch if recipe.pin == "torch-branch" and branch != NIGHTLY else recipe.ref
-            if ref == DEFAULT_REF and not find_ref(origin, ref, self.cache, self.memo):
-                ref = self.memo(("default branch", origin), lambda: default_branch(origin, self.cache))
-            source = self._tip(origin, ref, recipe.shallow)
-            source = source.changed(chosen_by="user") if choice.origin else source
+        source = self._without_commits(recipe, choice, origin) or self._in_git(recipe, choice, origin, branch, pin)
         if project in self.choice.by_address and source.chosen_by != "folder":
             source = source.changed(chosen_by="user")
         if pin and source.commit != pin.commit:
@@ -90,6 +75,38 @@ class Commits:
                 "Leave out --require-related-commit to build it anyway.",
             )
         return source
+
+    def _without_commits(self, recipe: Recipe, choice: SourceChoice, origin: str) -> Source | None:
+        """A folder or an sdist. None if the source is a git repository."""
+        if choice.folder:
+            return self._sdist(str(choice.folder)) if choice.folder.is_file() else self._folder(choice.folder, recipe)
+        if origin and recipe.pin == "folder" and not (choice.origin or choice.ref):
+            return self._folder(Path(recipe.origin), recipe)
+        if origin and not (is_sdist(origin) or recipe.sha256):
+            return None
+        if choice.ref:
+            raise UsageError(
+                f"{origin or recipe.distribution} is an sdist, which has no commits.",
+                "Leave out --repo-hashtag, or name a repository with --gitrepo-origin.",
+            )
+        if origin:
+            return self._sdist(origin, recipe.sha256)
+        release = (recipe.distribution, recipe.version, recipe.sha256)
+        return self.memo(("release", *release), lambda: released_source(self.config, self.cache, *release))
+
+    def _in_git(self, recipe: Recipe, choice: SourceChoice, origin: str, branch: str, pin: Pin | None) -> Source:
+        if choice.ref:
+            return self._tip(origin, choice.ref, recipe.shallow).changed(chosen_by="user")
+        if pin:
+            repo = choice.origin or self._pinned_origin(choice.project, pin)
+            return Source(repo=repo, commit=pin.commit, branch=pin.branch, chosen_by="pin")
+        ref = branch if recipe.pin == "torch-branch" and branch != NIGHTLY else recipe.ref
+        if recipe.version:
+            ref = tag_of_version(origin, recipe.version, self.cache, self.memo)
+        elif ref == DEFAULT_REF and not find_ref(origin, ref, self.cache, self.memo):
+            ref = self.memo(("default branch", origin), lambda: default_branch(origin, self.cache))
+        source = self._tip(origin, ref, recipe.shallow)
+        return source.changed(chosen_by="user") if choice.origin else source
 
     def pytorch(self, branch: str, needed: bool = True) -> Source:
         """The tip of the torch branch. Where it is only for the record, an unreachable origin stops nothing."""
@@ -112,8 +129,7 @@ class Commits:
     def read(self, source: Source, name: str) -> bytes | None:
         """One file of a tree, without a checkout. None if there is no such file."""
         if source.chosen_by == "folder":
-            path = Path(source.repo, name)
-            return path.read_bytes() if path.is_file() else None
+            return read_file(Path(source.repo, name))
         commit = source.commit
         assert commit is not None
         repository = self.cache.whole(source.repo) if source.sha256 else self.cache.single_files(source.repo)
@@ -170,6 +186,16 @@ def find_ref(origin: str, ref: str, cache: GitCache, memo: Memo, *, shallow: boo
     return Source(repo=origin, commit=memo(("find", origin, ref), lambda: cache.whole(origin).find(ref)))
 
 
+def tag_of_version(origin: str, version: str, cache: GitCache, memo: Memo) -> str:
+    refs = memo(("refs", origin), lambda: cache.list_refs(origin, f"the tags (for {version})"))
+    tags = [name.removeprefix("refs/tags/") for name in refs if name.startswith("refs/tags/")]
+    matching = {refs[f"refs/tags/{tag}"]: tag for tag in tags if version_in_tag(tag) == Version(version)}
+    if len(matching) != 1:
+        found = f"several tags ({', '.join(matching.values())})" if matching else "no tag"
+        raise UsageError(f"{origin} has {found} for version {version}.", "Name a tag or commit with --repo-hashtag.")
+    return next(iter(matching.values()))
+
+
 def default_branch(origin: str, cache: GitCache) -> str:
     listed = cache.ask(origin, "the default branch", None, "ls-remote", "--symref", "--", origin, "HEAD")
     found = re.match(r"ref: refs/heads/(.*)\tHEAD", listed)
@@ -203,7 +229,7 @@ def _origin(recipe: Recipe, branch: str) -> str:
 
 def default_origin(project: str) -> str | None:
     file = project_named(project).recipe_file
-    return str(read_toml(file)["projects"][project]["origin"]) if file.exists() else None
+    return str(read_toml(file)["projects"][project].get("origin", "")) if file.exists() else None
 
 
 def this_tool() -> tuple[Source, str]:

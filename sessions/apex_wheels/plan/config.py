@@ -1,6 +1,8 @@
 """The packaged defaults, with the user's changes laid over them."""
 
 import difflib
+import functools
+import logging
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -30,12 +32,15 @@ from apex_wheels.records.settings import (
     Slurm,
     branch_name,
 )
+from apex_wheels.records.team_tests import read_team_tests
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.git_cache import GitCache
 from apex_wheels.system.model import Model, Name, describe, read_toml
+from apex_wheels.system.uv import named_default_index
 from apex_wheels.system.workspace import typed_path
 from apex_wheels.toolchains import toolchain_of
 
+logger = logging.getLogger(__name__)
 CONFIG_NAME = "apex-wheels.toml"
 _DEFAULTS = Path(__file__).with_name("defaults")
 _ARCHIVE = "multi-arch-archive"
@@ -110,6 +115,7 @@ class Config(Model):
 
     def git_cache(self, cache: Path) -> GitCache:
         origins = [origin for recipe in self.projects.values() for origin in recipe.origins]
+        origins += filter(None, [named_default_index()])
         return GitCache(cache / "git", self.environment.patience_seconds, lambda url: borrow_login(url, origins))
 
 
@@ -125,20 +131,29 @@ def known(text: str, names: Iterable[Text], kind: str) -> Text:
 
 
 def load_config(home: Path, flags: Table | None = None) -> Config:
-    """Defaults, then the user's file, then the environment, then command-line flags."""
-    merged: Table = {}
+    """Defaults, then the user's files, then the environment, then command-line flags."""
+    defaults: Table = {}
     for path in (*sorted(_DEFAULTS.glob("*.toml")), *(project.recipe_file for project in PROJECTS)):
-        merged = _merge(merged, read_toml(path))
-    _add_single_target_families(merged["families"])
-    named = os.environ.get("APEX_WHEELS_CONFIG", "").strip()
-    path = typed_path(named or CONFIG_NAME, home)
-    if named or path.exists():
-        user = _respell(read_toml(path), merged, path)
-        _anchor_origins(user, path.parent)
-        _keep_to_mirrors(merged, user)
-        merged = _merge(_merge(merged, _limits_of_series(user, home)), user)
-    merged = _merge(_merge(merged, _from_environment()), flags or {})
-    origin = f"Wrong settings (from {path}, APEX_WHEELS_* or a flag)" if path.exists() else "Wrong settings"
+        defaults = _merge(defaults, read_toml(path))
+    _add_single_target_families(defaults["families"])
+    paths = _settings_files(home)
+    user: Table = {}
+    for path in paths:
+        table = _respell(read_toml(path), _merge(defaults, user), path)
+        _anchor_paths(table, path.parent)
+        read_team_tests(table, path.parent)
+        if replaced := _differing_keys(user, table):
+            _warn_once(f"{path}, which APEX_WHEELS_CONFIG names, overrides {paths[0]} in: {', '.join(replaced)}")
+        user = _lay_over(user, table)
+    _keep_to_mirrors(defaults, user)
+    merged = defaults
+    for changes in (_limits_of_series(user, home), user, _from_environment(), flags or {}):
+        merged = _lay_over(merged, changes)
+    for recipe in _recipes_in(merged).values():
+        if recipe.get("version") == "":  # TOML has no null, and this is how a recipe is made to follow new releases
+            recipe["version"] = None
+    files = "".join(f"{path}, " for path in paths)
+    origin = f"Wrong settings (from {files}APEX_WHEELS_* or a flag)" if paths else "Wrong settings"
     try:
         return Config.model_validate(merged)
     except ValidationError as error:
@@ -147,26 +162,73 @@ def load_config(home: Path, flags: Table | None = None) -> Config:
         raise UsageError(f"{origin}: {error.cause}", error.hint) from None
 
 
+def _settings_files(home: Path) -> list[Path]:
+    """The folder's own file, and then the one that APEX_WHEELS_CONFIG names, which has the last word."""
+    own = home / CONFIG_NAME
+    paths = [own] if own.exists() or own.is_symlink() else []
+    if text := os.environ.get("APEX_WHEELS_CONFIG", "").strip():
+        named = typed_path(text, home)
+        return [*(path for path in paths if path.resolve() != named.resolve()), named]
+    return paths
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """A command loads the settings several times."""
+    logger.warning("%s", message)
+
+
+def _differing_keys(base: Table, changes: Table) -> list[str]:
+    found = []
+    for key in (key for key in changes if key in base):
+        if isinstance(base[key], dict) and isinstance(changes[key], dict):
+            found += [f"{key}.{inner}" for inner in _differing_keys(base[key], changes[key])]
+        elif base[key] != changes[key]:
+            found.append(key)
+    return found
+
+
+def _recipes_in(settings: Table) -> dict[str, Table]:
+    """The settings have not been validated yet, so anything may stand in place of a table."""
+    projects = settings.get("projects")
+    tables = projects.items() if isinstance(projects, dict) else ()
+    return {name: recipe for name, recipe in tables if isinstance(recipe, dict)}
+
+
+def _lay_over(base: Table, changes: Table) -> Table:
+    """A version belongs to its origin and a hash to both, so neither outlives a change of what it belongs to."""
+    merged, before = _merge(base, changes), _recipes_in(base)
+    for name, recipe in _recipes_in(changes).items():
+        changed = _differing_keys({"origin": "", "version": ""} | before.get(name, {}), recipe)
+        outdated = ("version", "sha256") if "origin" in changed else ("sha256",) if "version" in changed else ()
+        for key in set(outdated) - set(recipe):
+            merged["projects"][name].pop(key, None)
+    return merged
+
+
 def anchored(origin: str, folder: Path) -> str:
     """A URL as it is; a path made absolute, since git is run from other folders."""
     origin = origin.strip()
     return origin if not origin or re.match(r"[^/]*:", origin) else str(typed_path(origin, folder).resolve())
 
 
-def _anchor_origins(user: Table, folder: Path) -> None:
-    projects = user.get("projects")
-    for recipe in projects.values() if isinstance(projects, dict) else ():
-        for key, value in recipe.items() if isinstance(recipe, dict) else ():
+def _anchor_paths(user: Table, folder: Path) -> None:
+    for recipe in _recipes_in(user).values():
+        for key, value in recipe.items():
             if key.endswith("origin") and isinstance(value, str):
                 recipe[key] = anchored(value, folder)
+    matrix = user.get("matrix")
+    if isinstance(matrix, dict) and isinstance(words := matrix.get("projects"), list):
+        matrix["projects"] = [
+            anchored(word, folder) if isinstance(word, str) and "/" in word else word for word in words
+        ]
 
 
 def _limits_of_series(user: Table, home: Path) -> Table:
-    """The default limits describe the default source. A series knows what its own source gets right and wrong."""
+    """A series may declare the faults of the source that it is for."""
     found: Table = {}
-    projects = user.get("projects")
-    for name, recipe in projects.items() if isinstance(projects, dict) else ():
-        names = recipe.get("series") if isinstance(recipe, dict) else None
+    for name, recipe in _recipes_in(user).items():
+        names = recipe.get("series")
         for series in names if isinstance(names, list) else ():
             if folder := series_folder(home, str(series).strip()):
                 found = _merge(found, {"projects": {name: {"smoke": {"limits": read_series_file(folder)["limits"]}}}})
@@ -197,11 +259,12 @@ def _merge(base: Table, changes: Table) -> Table:
 def _respell(user: Table, defaults: Table, path: Path) -> Table:
     """Spell the user's table names as the defaults do, so `[families.GFX90A]` changes a family and adds none."""
     for section in ("torch", "families", "projects", "indexes", "channels"):
-        if not isinstance(user.get(section), dict):
+        if not isinstance(user.get(section), dict) or not isinstance(defaults[section], dict):
             continue
         spellings = {name.lower(): name for name in defaults[section]}
         if section == "projects":  # [projects.torch] means [projects.pytorch]
-            spellings |= {recipe["distribution"]: name for name, recipe in defaults[section].items()}
+            recipes = _recipes_in(defaults).items()
+            spellings = {str(recipe.get("distribution", name)).lower(): name for name, recipe in recipes} | spellings
         respelled: Table = {}
         for name, table in user[section].items():
             if section == "torch" and re.search(r"\d\.\d", name):

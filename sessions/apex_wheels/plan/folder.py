@@ -8,7 +8,7 @@ from apex_wheels.plan.editor_files import EDITOR_FILES
 from apex_wheels.records.lock import Source
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.git import git, head_of, is_checkout
-from apex_wheels.system.git_cache import GitCache, Repository, kept_ref
+from apex_wheels.system.git_cache import GitCache, Repository, kept_ref, refuse_large
 from apex_wheels.system.workspace import write_atomic
 
 logger = logging.getLogger(__name__)
@@ -16,6 +16,14 @@ logger = logging.getLogger(__name__)
 _BUILD_OUTPUT = b"/build/\n/dist/\n*.egg-info/\n__pycache__/\n*.o\n*.so\n"
 _EDITOR_FILES = "".join(f"{name}\n!{name}/\n" for name in EDITOR_FILES).encode()  # but no folder of such a name
 _SETUPTOOLS_OUTPUT = tuple(f":(glob)build/{name}/**" for name in ("lib", "lib.*", "temp.*", "bdist.*"))
+
+
+def read_file(path: Path) -> bytes | None:
+    """A file that describes a project, such as setup.py. None if there is no such file."""
+    if not path.is_file():
+        return None
+    refuse_large(path.stat().st_size, str(path))
+    return path.read_bytes()
 
 
 def snapshot(folder: Path, cache: GitCache) -> Source:

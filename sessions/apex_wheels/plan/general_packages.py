@@ -1,19 +1,15 @@
 """Everything that is not AMD's own: numpy, setuptools and the like. uv chooses and installs these."""
 
-import contextlib
-import json
 import logging
 import re
 import sys
-import time
 from collections.abc import Collection
 from pathlib import Path
 
 from apex_wheels.system import dead_hosts, process
-from apex_wheels.system.errors import NotReady, UpstreamError, redact
+from apex_wheels.system.errors import NotReady, UpstreamError
 from apex_wheels.system.simple_index import INDEX_HINT
-from apex_wheels.system.uv import UvPip, distant_default_index, settings_that_choose
-from apex_wheels.system.workspace import fingerprint, write_atomic
+from apex_wheels.system.uv import UvPip, settings_that_choose
 
 logger = logging.getLogger(__name__)
 # AMD's indexes hold copies of these, in a few versions and mostly without hashes. Any other name that a torch index
@@ -24,25 +20,11 @@ COPIED_BY_AMD = frozenset(
 )
 REQUIREMENTS, EXCLUDED = "requirements.txt", "excluded.txt"
 _DEFAULT_INDEX = "the default index"
-_RECENT_SECONDS = 600  # as long as PyPI lets any client keep a page
 _HASH = re.compile(r" --hash=sha256:(\w+)")
 
 
-def pin_all(uv: UvPip, python: str, cache: Path, recent_will_do: bool) -> tuple[str, ...]:
+def pin_all(uv: UvPip, python: str) -> tuple[str, ...]:
     """Exact versions of uv's REQUIREMENTS and all that they need, with the hashes of the files for this Python."""
-    if uv.index or (index := distant_default_index()) is None:
-        return _ask_uv(uv, python)
-    kept = cache / "pins" / fingerprint(index, python, uv.files)
-    with contextlib.suppress(OSError, ValueError):
-        if recent_will_do and 0 <= time.time() - kept.stat().st_mtime < _RECENT_SECONDS:
-            return tuple(json.loads(kept.read_bytes()))
-    pins = _ask_uv(uv, python)
-    if all(pin == redact(pin) for pin in pins):
-        write_atomic(kept, json.dumps(pins).encode())
-    return pins
-
-
-def _ask_uv(uv: UvPip, python: str) -> tuple[str, ...]:
     command = ["compile", REQUIREMENTS, "--no-header", "--python", sys.executable, "--python-version", python]
     command += ["--excludes", EXCLUDED] if uv.files[EXCLUDED] else []
     run = on_both_indexes if uv.index else _on_default_index

@@ -7,7 +7,6 @@ from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import is_commit_id
 
 PIN_FILE = "related_commits"
-MAX_PIN_FILE_BYTES = 2**20
 _HINT = "Have the file corrected, or choose a commit yourself with --repo-hashtag."
 
 
@@ -33,8 +32,6 @@ def find_pin(content: bytes | None, project: str, where: str) -> Pin:
 
 
 def _rows(content: bytes, project: str, title: str) -> list[tuple[int, list[str]]]:
-    if len(content) > MAX_PIN_FILE_BYTES:
-        raise StageFailed(f"{title} is larger than the limit of {MAX_PIN_FILE_BYTES:,} bytes.", _HINT)
     try:
         lines = content.decode("utf-8-sig").splitlines()
     except UnicodeDecodeError:

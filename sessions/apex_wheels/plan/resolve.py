@@ -46,11 +46,11 @@ class Resolver:
         self._memo = Memo()
         self._settled: dict[Cell, tuple[Sources, Packages | None, Problem | None]] = {}
 
-    def lock(self, cells: Sequence[Cell], *, with_packages: bool = True, recent_will_do: bool = False) -> Lock:
+    def lock(self, cells: Sequence[Cell], *, with_packages: bool = True) -> Lock:
         """A cell whose upstream is broken is marked so, and the others go on."""
         patience = self.config.environment.wait_seconds
         deadline, new = time.monotonic() + patience, [cell for cell in cells if cell not in self._settled]
-        waiting = self._settle(new, with_packages, recent_will_do, may_wait=patience > 0)
+        waiting = self._settle(new, with_packages, may_wait=patience > 0)
         while waiting:
             left = max(deadline - time.monotonic(), 0)
             reason = next(iter(waiting.values())).cause
@@ -58,13 +58,11 @@ class Resolver:
             time.sleep(min(left, _POLL_SECONDS, patience / 4))
             self._memo = Memo()
             dead_hosts.forget()
-            waiting = self._settle(list(waiting), with_packages, recent_will_do, may_wait=time.monotonic() < deadline)
+            waiting = self._settle(list(waiting), with_packages, may_wait=time.monotonic() < deadline)
         self._mention_older_versions(new)
         return self._assemble(cells)
 
-    def _settle(
-        self, cells: Sequence[Cell], with_packages: bool, recent_will_do: bool, may_wait: bool
-    ) -> dict[Cell, ApexWheelsError]:
+    def _settle(self, cells: Sequence[Cell], with_packages: bool, may_wait: bool) -> dict[Cell, ApexWheelsError]:
         """Resolve these cells; return the ones that waiting may help, each with its trouble."""
         waiting = {}
         for cell in cells:
@@ -72,7 +70,7 @@ class Resolver:
             sources = earlier[0] if earlier and not earlier[0].problem else None
             try:
                 sources = sources or self._sources(cell)
-                found = self._packages(cell, sources, recent_will_do, may_wait) if with_packages else None
+                found = self._packages(cell, sources, may_wait) if with_packages else None
                 self._settled[cell] = sources, found, None
             except ApexWheelsError as error:
                 problem = Problem.of(error)
@@ -165,15 +163,13 @@ class Resolver:
             )
         return ()
 
-    def _packages(self, cell: Cell, sources: Sources, recent_will_do: bool, may_wait: bool) -> Packages:
+    def _packages(self, cell: Cell, sources: Sources, may_wait: bool) -> Packages:
         def needs() -> list[str]:
             return self._memo(("needs", cell.torch, self._toolchain(cell)), lambda: self._needs(sources))
 
         cache, triton = self.workspace.cache, sources.triton
         return lock_packages(
-            LockRequest(
-                self.config, cache, self._memo, cell, may_wait, needs, self._builds_torch, triton, recent_will_do
-            )
+            LockRequest(self.config, cache, self._memo, cell, may_wait, needs, self._builds_torch, triton)
         )
 
     def _needs(self, sources: Sources) -> list[str]:

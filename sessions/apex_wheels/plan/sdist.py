@@ -18,6 +18,7 @@ from apex_wheels.records.lock import Source
 from apex_wheels.system.errors import StageFailed, UpstreamError, UsageError
 from apex_wheels.system.git import git
 from apex_wheels.system.git_cache import GitCache, Repository, kept_ref
+from apex_wheels.system.uv import certificates
 from apex_wheels.system.workspace import sha256_of, write_atomic
 
 MAX_BYTES = 4 * 2**30  # packed or unpacked
@@ -53,7 +54,7 @@ def import_sdist(repository: Repository, sha256: str | None) -> tuple[str, str]:
             if sha256 not in (None, found):
                 raise StageFailed(
                     f"{repository.url} has the SHA-256 {found}, but {sha256} is expected.",
-                    "If you trust this file, change `sha256` in the recipe, or lock again.",
+                    "It is not the file that the recipe, the index or the lock names, so nothing of it was used.",
                 )
             sha256 = found
             if not repository.holds(sha256):
@@ -71,8 +72,9 @@ def _obtain(repository: Repository, download: Path) -> Path:
     import requests
 
     url, patience = repository.cache.with_credentials(address), repository.cache.patience_seconds
+    headers = {"Accept-Encoding": "identity"}
     try:
-        with requests.get(url, headers={"Accept-Encoding": "identity"}, timeout=patience, stream=True) as response:
+        with requests.get(url, headers=headers, timeout=patience, stream=True, verify=certificates()) as response:
             response.raise_for_status()
             response.raw.headers.pop("Content-Encoding", None)  # some servers say this of every .tar.gz
             with download.open("wb") as stream:

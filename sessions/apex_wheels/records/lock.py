@@ -12,7 +12,7 @@ from apex_wheels.records.cell import Cell
 from apex_wheels.records.recipe import Recipe, Sha256
 from apex_wheels.records.settings import BranchName, Build, Family, PythonName
 from apex_wheels.system.errors import ApexWheelsError, UsageError, error_for
-from apex_wheels.system.model import Model, Name, Stored, Url
+from apex_wheels.system.model import Model, Name, RequirementLine, Stored, Url
 from apex_wheels.system.workspace import fingerprint
 
 TOOL = "apex-wheels"
@@ -31,6 +31,7 @@ class Source(Model):
     dirty: bool = False  # has uncommitted edits
     tree: Commit | None = None  # of a folder: git's id for its content, edits included
     sha256: Sha256 | None = None  # of an sdist, whose files `commit` holds
+    version: str | None = None  # what the default index calls that sdist
 
 
 class Patch(Model):
@@ -78,6 +79,7 @@ class Sources(Model):
 
     projects: dict[Name, Source] = Field(default_factory=dict)
     patches: dict[Name, tuple[Patch, ...]] = Field(default_factory=dict)
+    backend_requires: dict[Name, tuple[RequirementLine, ...]] = Field(default_factory=dict)  # as each backend answered
     triton_version: str | None = None  # what PyTorch's tree asks for, where it is built from source
     problem: Problem | None = None
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from apex_wheels.system import dead_hosts, process
-from apex_wheels.system.errors import ApexWheelsError, UpstreamError, UsageError
+from apex_wheels.system.errors import ApexWheelsError, StageFailed, UpstreamError, UsageError
 from apex_wheels.system.git import LOCAL, git, remove_stale_locks, try_git
 from apex_wheels.system.workspace import exclusive, fingerprint
 
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+MAX_FILE_BYTES = 2**20  # of a file that planning reads, such as related_commits or setup.py
 _MIRROR_HINT = (
     "Check the network. To use a mirror, run `git config --global url.<mirror>.insteadOf <origin>`, "
     "or set `origin` under [projects.<name>] in apex-wheels.toml."
@@ -118,6 +119,7 @@ class Repository:
             self.fetch(commit, wanted)
             if not git(self.path, "ls-tree", commit, "--", name):
                 return None
+            refuse_large(int(self._remote(wanted, "cat-file", "-s", f"{commit}:{name}")), f"{name} of {self.url}")
             return self._remote(wanted, "cat-file", "blob", f"{commit}:{name}").encode(errors="surrogateescape")
 
         return self.use(read)
@@ -165,6 +167,12 @@ class Repository:
         # The URL is given for each command, so that credentials in it are never stored.
         url = self.cache.with_credentials(self.url)
         return self.cache.ask(url, wanted, self.path, "-c", f"remote.origin.url={url}", *arguments, log=log)
+
+
+def refuse_large(size: int, title: str) -> None:
+    """Asked before a file is read into memory."""
+    if size > MAX_FILE_BYTES:
+        raise StageFailed(f"{title} is larger than the limit of {MAX_FILE_BYTES:,} bytes.", "Is it the right file?")
 
 
 def kept_ref(object_id: str) -> str:

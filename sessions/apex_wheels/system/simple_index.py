@@ -24,6 +24,7 @@ from packaging.version import Version
 from apex_wheels.system import dead_hosts
 from apex_wheels.system.errors import NotReady, UpstreamError, redact
 from apex_wheels.system.memo import Memo
+from apex_wheels.system.uv import certificates
 from apex_wheels.system.workspace import fingerprint, write_atomic
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class SimpleIndex:
         self._cache = cache
         self._memo = Memo()
         self._session = requests.Session()
+        self._session.verify = certificates()
         # A whole matrix asks a thousand times, and one failure would cost every cell that shares the page.
         retry = Retry(
             connect=0,

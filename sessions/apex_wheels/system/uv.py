@@ -4,6 +4,7 @@ import configparser
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -41,23 +42,33 @@ def uv_environment() -> dict[str, str]:
     environment = {**os.environ, "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}
     if named := environment.get("UV_CONFIG_FILE"):
         environment["UV_CONFIG_FILE"] = str(Path(named).resolve(strict=True))  # uv is run in another folder
-    has_default = any(map(os.environ.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL"))) or any(
-        "index-url" in settings or any(index.get("default") for index in settings.get("index", ()))
-        for settings in _uv_settings().values()
-    )
-    if not has_default and (index := _pip_setting("index-url")):
+    if not _uvs_default_index() and (index := _pip_setting("index-url")):
         environment["UV_DEFAULT_INDEX"] = index
-        if certificates := _pip_setting("cert"):
-            environment.setdefault("SSL_CERT_FILE", certificates)
+        if bundle := _pip_setting("cert"):
+            environment.setdefault("SSL_CERT_FILE", bundle)
     return environment
 
 
-def distant_default_index() -> str | None:
-    """Its address, or "" for uv's own. None if it may be local, or if anything else has a say in what uv picks."""
-    environment = uv_environment()
-    address = environment.get("UV_DEFAULT_INDEX") or environment.get("UV_INDEX_URL") or ""
-    plain = not settings_that_choose() and not any("index-url" in settings for settings in _uv_settings().values())
-    return address if plain and (not address or address.startswith("https:")) else None
+def named_default_index() -> str | None:
+    """The address that uv's settings give, or else pip's, with its credentials. None if they keep their own default."""
+    address = _uvs_default_index() or _pip_setting("index-url")
+    if not address:
+        return None
+    address = re.sub(r"^[\w.-]+=", "", address)  # uv allows a name in front
+    return address if "://" in address else Path(address).resolve().as_uri()
+
+
+def certificates() -> str | bool:
+    """The authorities that pip or uv was told to trust, as the `verify` of a request."""
+    return _pip_setting("cert") or os.environ.get("SSL_CERT_FILE") or True
+
+
+def _uvs_default_index() -> str | None:
+    named = [os.environ.get("UV_DEFAULT_INDEX"), os.environ.get("UV_INDEX_URL")]
+    for settings in reversed(_uv_settings().values()):
+        named += [index.get("url") for index in settings.get("index", ()) if index.get("default")]
+        named.append(settings.get("index-url"))
+    return next(filter(None, named), None)
 
 
 def settings_that_choose() -> list[str]:

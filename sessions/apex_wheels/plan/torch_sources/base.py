@@ -28,7 +28,6 @@ class LockRequest:
     for_recipes: Callable[[], Sequence[str]]  # what the projects need to be built, run and tested
     builds_torch: bool
     triton: TritonPin | None  # what the torch that we build will require
-    recent_will_do: bool  # for packages that are neither torch's nor AMD's
 
     @property
     def tools(self) -> tuple[str, ...]:

@@ -146,7 +146,7 @@ def pin_general(request: LockRequest, lines: Sequence[str], choice: Choice | Non
 
     def pin(index: str | None) -> tuple[str, ...]:
         uv = UvPip({REQUIREMENTS: lines, EXCLUDED: supplied}, patience, index)
-        look_up = partial(general_packages.pin_all, uv, python, request.cache, request.recent_will_do)
+        look_up = partial(general_packages.pin_all, uv, python)
         return request.memo(("general", index, python, *lines, *supplied), look_up)
 
     request.memo("uv's settings", general_packages.mention_uv_settings)
