@@ -58,7 +58,10 @@ def to_build(
     yield check("C++ compiler", find_host_compiler)
     for python in dict.fromkeys(cell.python for cell in cells):
         yield check(f"Python {python}", partial(_python, python, config))
-    yield check("compiler cache", lambda: choose_cache(config.compiler).program or "none, so every build starts cold")
+    yield check(
+        "compiler cache",
+        lambda: choose_cache(config.compiler, workspace.cache).program or "none, so every build starts cold",
+    )
     yield check("compile jobs", lambda: config.compiler.jobs or f"{job_budget()}, at {MEMORY_PER_JOB / 2**30} GiB each")
     yield (work := check("work folder", partial(_room, workspace.root, "APEX_WHEELS_WORKDIR")))
     yield (cache := check("cache folder", partial(_room, workspace.cache, "APEX_WHEELS_CACHE")))

@@ -1,0 +1,187 @@
+"""Which wheels are installed together: those asked for and the siblings that they need, all for one torch.
+
+The requirements files, the front page, `install` and `prune` all choose here.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from urllib.parse import quote
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from apex_wheels.publish.catalog import Entry
+from apex_wheels.publish.file_names import parse_version
+from apex_wheels.publish.index import index_folder
+from apex_wheels.publish.lines import InstallLines, Offer
+from apex_wheels.system.versions import torch_age
+
+Shelf = dict[str, list[Offer]]  # the wheels for one Python and one torch: by project, the best first
+_parse_requirement = functools.cache(Requirement)
+
+
+def _has_addresses(offer: Offer) -> bool:
+    """The first release's wheels lack those of torch's files, until `verify-index --repair` adds them."""
+    return not offer.origin.torch.unlocated
+
+
+class Stock:
+    """The wheels that one GPU family of a channel offers."""
+
+    def __init__(self, listed: Iterable[Offer], usable: Callable[[Offer], bool] = _has_addresses) -> None:
+        """`listed` has the withdrawn wheels too: their projects stay ours, and no other index may supply them."""
+        self.listed = sorted(listed, key=lambda offer: (offer.staging, offer.entry.rank), reverse=True)
+        self.offers = [offer for offer in self.listed if offer.entry.is_offered and usable(offer)]
+        self._ours = {offer.entry.project for offer in self.listed} - {"torch"}
+        self._own_torches = {_torch_of(offer) for offer in self.listed if offer.entry.project == "torch"}
+        self._shelves: dict[tuple[str, str], dict[Version, Shelf]] = defaultdict(dict)
+        self._newest: dict[tuple[str, str], dict[str, Offer]] = defaultdict(dict)
+        for offer in self.offers:
+            cell = offer.origin.branch, offer.origin.python
+            shelf = self._shelves[cell].setdefault(_torch_of(offer), {})
+            shelf.setdefault(offer.entry.project, []).append(offer)
+            self._newest[cell].setdefault(offer.entry.project, offer)
+
+    @classmethod
+    def of(cls, base_url: str, family: str, released: Sequence[Entry], staged: Sequence[Entry] = ()) -> "Stock":
+        """A staged wheel comes before a released one. So give `staged` only for users of staging."""
+        return cls(
+            Offer(entry, base_url + quote(index_folder(family, staging)), staging)
+            for staging, entries in ((False, released), (True, staged))
+            for entry in entries
+            if entry.origin
+        )
+
+    @property
+    def branches(self) -> set[str]:
+        return {branch for branch, _ in self._newest}
+
+    def pythons(self, branch: str) -> list[str]:
+        return sorted((python for each, python in self._newest if each == branch), key=parse_version)
+
+    def projects(self, branch: str) -> list[str]:
+        """Those that have a wheel for this torch branch."""
+        return sorted({name for python in self.pythons(branch) for name in self._newest[branch, python]})
+
+    def absent_from(self, branch: str) -> list[str]:
+        """The projects that have wheels only for other branches."""
+        return sorted({name for newest in self._newest.values() for name in newest} - set(self.projects(branch)))
+
+    def newest_set(self, projects: Collection[str], branch: str, python: str) -> list[Offer] | None:
+        """Each project's newest wheel. If those disagree about torch, the wheels of the newest torch that has all."""
+        shelves, newest = self._shelves.get((branch, python), {}), self._newest.get((branch, python), {})
+        complete = [torch for torch, shelf in shelves.items() if all(name in shelf for name in projects)]
+
+        def merit(torch: Version) -> tuple[bool, object]:
+            return all(_torch_of(newest[name]) == torch for name in projects), torch_age(torch)
+
+        sets = (self._fit(shelves[torch], projects) for torch in sorted(complete, key=merit, reverse=True))
+        return next(filter(None, sets), None)
+
+    def newest_sets(self, projects: Collection[str], branch: str) -> dict[str, list[Offer]]:
+        """By Python, for those that have one."""
+        sets = {python: self.newest_set(projects, branch, python) for python in self.pythons(branch)}
+        return {python: wheels for python, wheels in sets.items() if wheels}
+
+    def compromise(self, wheels: Sequence[Offer]) -> str:
+        """Tells which newer wheels a set passes over. Empty if it has the newest of each project."""
+        origin = wheels[0].origin
+        newest = [self._newest[origin.branch, origin.python][wheel.entry.project] for wheel in wheels]
+        passed_over = [offer for offer in newest if offer not in wheels]
+        if not passed_over:
+            return ""
+        names = ", ".join(offer.entry.project for offer in passed_over)
+        if all(_torch_of(offer) == _torch_of(wheels[0]) for offer in passed_over):
+            return f"These are not the newest wheels of {names}, whose versions would not fit the others."
+        return (
+            f"These wheels are for torch {origin.torch.version}, the newest torch for which all of them exist. "
+            f"There are newer wheels of {names} for another torch."
+        )
+
+    def set_around(self, offer: Offer) -> list[Offer] | None:
+        """This very wheel, and the siblings that it needs."""
+        return self._fit(self._shelf_beside(offer), [offer.entry.project])
+
+    def siblings_of(self, entry: Entry) -> list[Entry]:
+        return [offer.entry for offer in (self.set_around(self._offer_of(entry)) or [])[1:]]
+
+    def lacking(self, entry: Entry) -> list[str]:
+        """What it needs of our projects and cannot get, for its Python and torch."""
+        offer = self._offer_of(entry)
+        if self.set_around(offer):
+            return []
+        shelf, needs = self._shelf_beside(offer), self.needs(offer)
+        unmet = [need for need in needs if not any(map(self.set_around, _fitting(shelf, need)))]
+        return [str(need) for need in unmet or needs]
+
+    def lines(self, entry: Entry) -> InstallLines:
+        """For a wheel that lacks nothing."""
+        wheels = self.set_around(self._offer_of(entry))
+        assert wheels, f"{entry.name} lacks a sibling"
+        return InstallLines(wheels)
+
+    def needs(self, offer: Offer) -> list[Requirement]:
+        """Its requirements that only wheels of ours may meet."""
+        origin = offer.origin
+        requirements = map(_parse_requirement, origin.requires)
+        needs = [each for each in requirements if each.name in self._ours or each.name in origin.siblings]
+        names_own_torch = any(not (file.is_upstream or file.copy_key) for file in origin.torch.files or ())
+        first_release = origin.torch.files is None and _torch_of(offer) in self._own_torches
+        if offer.entry.project != "torch" and (names_own_torch or first_release):
+            needs.append(_parse_requirement("torch"))
+        return needs
+
+    def _offer_of(self, entry: Entry) -> Offer:
+        return self._by_name[entry.name]
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, Offer]:
+        return {offer.entry.name: offer for offer in reversed(self.listed)}
+
+    def _shelf_beside(self, offer: Offer) -> Shelf:
+        shelves = self._shelves.get((offer.origin.branch, offer.origin.python), {})
+        return shelves.get(_torch_of(offer), {}) | {offer.entry.project: [offer]}
+
+    def _fit(self, shelf: Shelf, projects: Collection[str]) -> list[Offer] | None:
+        """Gives up wheels, the newest first, until every requirement among the rest is met."""
+        while all(shelf.get(name) for name in projects):
+            names, unfit = self._walk(shelf, projects)
+            if unfit is None:
+                return [shelf[name][0] for name in names]
+            shelf = shelf | {unfit: shelf[unfit][1:]}
+        return None
+
+    def _walk(self, shelf: Shelf, projects: Collection[str]) -> tuple[list[str], str | None]:
+        """The projects that these lead to, and the first one whose best wheel will not do."""
+        names = list(projects)
+        for name in names:
+            for need in self.needs(shelf[name][0]):
+                fitting = _fitting(shelf, need)
+                if not fitting:
+                    return names, name
+                if fitting[0] is not shelf[need.name][0]:
+                    return names, need.name
+                if need.name not in names:
+                    names.append(need.name)
+        return names, None
+
+
+def in_use(entries: Sequence[Entry]) -> set[str]:
+    """The names of the wheels that an index's requirements files lead to."""
+    stock = Stock(Offer(entry, "") for entry in entries if entry.origin)
+    names = set()
+    for branch in stock.branches:
+        everything = stock.projects(branch)
+        for projects in (everything, *([name] for name in everything)):
+            names |= {offer.entry.name for wheels in stock.newest_sets(projects, branch).values() for offer in wheels}
+    return names
+
+
+def _torch_of(offer: Offer) -> Version:
+    return parse_version(offer.origin.torch.version)
+
+
+def _fitting(shelf: Shelf, need: Requirement) -> list[Offer]:
+    offers = shelf.get(need.name, [])
+    return [offer for offer in offers if need.specifier.contains(parse_version(offer.entry.version), prereleases=True)]
