@@ -34,6 +34,7 @@ class UnpackedWheel:
     cxx_standard: int | None  # of that torch's headers
     prebuilt: Sequence[str]  # ops
     host_only: Sequence[str]  # those of them that have no kernels
+    mends: bool = True  # whether to correct the project's known faults
 
 
 class WheelContents(Protocol):
@@ -99,8 +100,12 @@ class Project:
         # With PYTORCH_NVCC, this catches what torch.utils.cpp_extension compiles: newer torchaudio uses it, not CMake.
         return {"CXX": str(build.host_launcher)}
 
-    def finish_wheel(self, wheel: UnpackedWheel) -> None:
-        """Add what the wheel needs in order to run, before it is packed."""
+    def finish_wheel(self, wheel: UnpackedWheel) -> dict[str, str] | None:
+        """Add what the wheel needs in order to run, before it is packed. Returns its mends, each with a sentence."""
+
+    def added_code(self) -> dict[str, str]:
+        """The files of ours that `finish_wheel` may add, by name. They are inputs of the wheel."""
+        return {}
 
     def shipped_sources(self, tree: Path) -> Sequence[str]:
         """Patterns for the files of the tree that the wheel is sure to ship, besides its package's modules."""
