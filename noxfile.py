@@ -16,7 +16,6 @@
 #   "requests>=2.32",
 #   "rich>=14",
 #   "rocm-bootstrap>=0.3",
-#   "sccache>=0.16",
 #   "uv>=0.9.8",
 #   "watchfiles>=1.1",
 #   "wheel>=0.45",

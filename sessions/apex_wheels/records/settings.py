@@ -164,7 +164,7 @@ class Compiler(Model):
     jobs: PositiveInt | None = None
     cache: Literal["auto", "ccache", "sccache", "none"] = "auto"
     remote_cache: Url | None = None
-    # A mirror of conda-forge, for the pinned host compiler.
+    # A mirror of conda-forge, for the pinned host compiler and ccache.
     conda_channel: Annotated[Url, AfterValidator(_index_url)] | None = None
 
 
