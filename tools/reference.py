@@ -13,7 +13,9 @@ from unittest import mock
 import invoke
 
 from apex_wheels.cli.program import namespace
+from apex_wheels.cli.tasks.recipes import HEADERS, row_of
 from apex_wheels.plan.config import Config, load_config
+from apex_wheels.projects.catalogue import catalogue
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference"
 _TASKS_INTRODUCTION = """\
@@ -90,6 +92,13 @@ def settings_page() -> str:
     return "\n".join([*lines, ""])
 
 
+def recipes_page() -> str:
+    rows = [HEADERS, ["---"] * len(HEADERS), *map(row_of, catalogue())]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return re.sub(r"(?m)(^\|.*\n)+", lambda _: table, (REFERENCE / "recipes.md").read_text())
+
+
 if __name__ == "__main__":
+    (REFERENCE / "recipes.md").write_text(recipes_page())
     (REFERENCE / "tasks.md").write_text(tasks_page())
     (REFERENCE / "settings.md").write_text(settings_page())

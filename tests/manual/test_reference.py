@@ -46,6 +46,10 @@ def test_every_setting_has_one_row_with_its_default():
     assert reference.settings_page() == SETTINGS_PAGE, REGENERATE
 
 
+def test_the_table_of_recipes_is_what_the_code_gives():
+    assert reference.recipes_page() == (reference.REFERENCE / "recipes.md").read_text(), REGENERATE
+
+
 def test_the_variables_are_those_of_the_code():
     listed = set(re.findall(r"`(\w+)`", first_column(SETTINGS_PAGE, "Environment variables")))
     ours = set(re.findall(r"APEX_WHEELS_([A-Z_]+)", SOURCE)) - INTERNAL_VARIABLES

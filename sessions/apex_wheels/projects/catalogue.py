@@ -1,0 +1,35 @@
+"""The packaged recipes, with how far each has been run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from apex_wheels.projects import PROJECTS
+from apex_wheels.system.model import read_json, read_toml
+
+_RUNS = Path(__file__).with_name("runs.json")
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    version: str | None  # None: it follows the torch branch
+    built_for: tuple[str, ...]  # the GPU targets for which the real source has compiled and passed the audit
+    tested_on: tuple[str, ...]  # the GPUs on which its wheel has passed
+    note: str
+
+
+def catalogue() -> list[Listing]:
+    runs, listings = read_json(_RUNS), []
+    for project in PROJECTS:
+        recipe = read_toml(project.recipe_file)["projects"][project.name]
+        run = runs.get(project.name, {})
+        listings.append(
+            Listing(
+                name=recipe["distribution"],
+                version=recipe.get("version"),
+                built_for=tuple(run.get("built_for", ())),
+                tested_on=tuple(run.get("tested_on", ())),
+                note=run.get("note", ""),
+            )
+        )
+    return listings
