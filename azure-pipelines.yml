@@ -29,9 +29,9 @@ parameters:
     type: string
     default: all
   - name: project
-    displayName: Projects, with commas
+    displayName: Projects, with commas, or all of the night's
     type: string
-    default: apex # also the night's; such as torch,torchvision,apex
+    default: all
 
 variables:
   ${{ if eq(variables['Build.Reason'], 'Schedule') }}:
@@ -61,16 +61,18 @@ stages:
         timeoutInMinutes: "120" # it may wait for an upstream
         steps:
           - template: .azure/setup.yml
-          - bash: >-
-              APEX_WHEELS_LOCK='' invoke lock
-              --project "$PROJECTS" --python "$PYTHONS" --torch "$BRANCHES" --gfx "$FAMILIES" --out lock.json
+          # The variable PROJECTS, if it is set, stands in for matrix.projects of the settings.
+          - bash: |
+              [ "$CHOSEN" != all ] || CHOSEN=${PROJECTS:-}
+              APEX_WHEELS_LOCK='' invoke lock ${CHOSEN:+--project "$CHOSEN"} \
+                --python "$PYTHONS" --torch "$BRANCHES" --gfx "$FAMILIES" --out lock.json
             displayName: Freeze the night's inputs
             env:
-              PROJECTS: ${{ parameters.project }}
+              CHOSEN: ${{ parameters.project }}
               PYTHONS: ${{ parameters.python }}
               BRANCHES: ${{ parameters.torch }}
               FAMILIES: ${{ parameters.gfx }}
-          - bash: invoke matrix --ci azure
+          - bash: invoke matrix --ci azure --channel "$CHANNEL"
             name: matrix
             displayName: Group the cells into jobs
           # Not after a failure: an artifact cannot be replaced, so the job could never be rerun.
@@ -91,8 +93,7 @@ stages:
           - template: .azure/setup.yml
             parameters:
               pythons: $(JOB_PYTHON)
-              projects: ${{ parameters.project }}
-              cache: ccache
+              projects: $(JOB_PROJECTS)
           - task: DownloadPipelineArtifact@2
             retryCountOnTaskFailure: 3
             inputs:
@@ -134,7 +135,7 @@ stages:
             parameters:
               channel: ${{ variables.CHANNEL }}
               title: Stage every audited wheel
-              command: invoke publish "--$CHANNEL" --staging
+              command: invoke publish "--$CHANNEL" --staging --with-torch
 
   - stage: smoke
     dependsOn: [lock, staging]
@@ -152,7 +153,7 @@ stages:
           - template: .azure/setup.yml
             parameters:
               pythons: $(JOB_PYTHON)
-              projects: ${{ parameters.project }}
+              projects: $(JOB_PROJECTS)
           - template: .azure/collect.yml
             parameters:
               artifacts: build-$(JOB_NAME)@*
@@ -184,12 +185,12 @@ stages:
           - template: .azure/with-aws.yml
             parameters:
               channel: ${{ variables.CHANNEL }}
-              title: Publish each cell that passed
+              title: Publish each wheel that passed
               # The diff may need these keys too. It fetches from the origins, which must not hold up publishing.
               command: |
                 timeout --kill-after=30 600 invoke diff "$CHANNEL" lock.json --markdown > changes.md ||
                   echo "The changes could not be listed; see the log." > changes.md
-                invoke publish "--$CHANNEL" ${ALLOW_UNTESTED:+--allow-untested}
+                invoke publish "--$CHANNEL" --with-torch ${ALLOW_UNTESTED:+--allow-untested}
           - bash: invoke status --require-tests --junit cells.xml --markdown > summary.md
             displayName: Reconcile the planned cells with the finished ones
             condition: always()

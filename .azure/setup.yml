@@ -2,8 +2,6 @@
 parameters:
   - name: pythons
     default: ""
-  - name: cache
-    default: ""
   - name: projects
     default: ""
 
@@ -13,10 +11,9 @@ steps:
   - task: UsePythonVersion@0
     inputs:
       versionSpec: "3.12"
-  - bash: .ci/prepare-runner "$PYTHONS" "$CACHE"
+  - bash: .ci/prepare-runner "$PYTHONS" "$LOCKED_PROJECTS"
     displayName: Install apex-wheels
     retryCountOnTaskFailure: "2"
     env:
       PYTHONS: ${{ parameters.pythons }}
-      CACHE: ${{ parameters.cache }}
-      PROJECTS: ${{ parameters.projects }}
+      LOCKED_PROJECTS: ${{ parameters.projects }}

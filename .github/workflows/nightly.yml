@@ -37,7 +37,7 @@ defaults:
 env:
   CHANNEL: ${{ inputs.channel || 'nightly' }}
   ROLE: ${{ inputs.channel == 'dev' && vars.AWS_ROLE_DEV || inputs.channel != 'dev' && vars.AWS_ROLE_NIGHTLY || '' }}
-  PROJECTS: ${{ inputs.project || 'apex' }} # such as 'torch,torchvision,apex'
+  PROJECTS: ${{ inputs.project || vars.PROJECTS }} # if empty, matrix.projects of the settings
   # Set to "yes" to publish families whose tests are off or that have no runner. They are marked as untested.
   ALLOW_UNTESTED: ""
   APEX_WHEELS_CONFIG: nightly.toml
@@ -62,7 +62,9 @@ jobs:
       - uses: actions/checkout@v6
       - uses: ./.github/actions/setup
       - name: Freeze the night's inputs
-        run: invoke lock --project "$PROJECTS" --python "$PYTHONS" --torch "$BRANCHES" --gfx "$FAMILIES" --out lock.json
+        run: >-
+          invoke lock ${PROJECTS:+--project "$PROJECTS"}
+          --python "$PYTHONS" --torch "$BRANCHES" --gfx "$FAMILIES" --out lock.json
         env:
           APEX_WHEELS_LOCK: ""
           PYTHONS: ${{ inputs.python || 'all' }}
@@ -70,7 +72,7 @@ jobs:
           FAMILIES: ${{ inputs.gfx || 'all' }}
       - name: Group the cells into jobs
         id: matrix
-        run: invoke matrix --ci github
+        run: invoke matrix --ci github --channel "$CHANNEL"
       - uses: actions/upload-artifact@v6
         if: always()
         with:
@@ -95,7 +97,7 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           pythons: ${{ matrix.python }}
-          cache: ccache
+          projects: ${{ matrix.projects }}
       - uses: actions/download-artifact@v7
         with:
           name: lock
@@ -165,7 +167,7 @@ jobs:
           role-to-assume: ${{ env.ROLE }}
           aws-region: ${{ vars.AWS_REGION || 'us-east-2' }}
       - name: Stage every audited wheel
-        run: invoke publish "--$CHANNEL" --staging ${BUNDLE:+--attestation "$BUNDLE"}
+        run: invoke publish "--$CHANNEL" --staging --with-torch ${BUNDLE:+--attestation "$BUNDLE"}
         env:
           BUNDLE: ${{ steps.attest.outputs.bundle-path }}
 
@@ -187,6 +189,7 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           pythons: ${{ matrix.python }}
+          projects: ${{ matrix.projects }}
       - uses: actions/download-artifact@v7
         with:
           name: lock
@@ -250,8 +253,10 @@ jobs:
         with:
           role-to-assume: ${{ env.ROLE }}
           aws-region: ${{ vars.AWS_REGION || 'us-east-2' }}
-      - name: Publish each cell that passed
-        run: invoke publish "--$CHANNEL" ${ALLOW_UNTESTED:+--allow-untested} ${BUNDLE:+--attestation "$BUNDLE"}
+      - name: Publish each wheel that passed
+        run: >-
+          invoke publish "--$CHANNEL" --with-torch
+          ${ALLOW_UNTESTED:+--allow-untested} ${BUNDLE:+--attestation "$BUNDLE"}
         env:
           BUNDLE: ${{ steps.attest.outputs.bundle-path }}
       - name: Reconcile the planned cells with the finished ones

@@ -72,6 +72,7 @@ class Service:
         """`runners` maps a label to its GPU. A job for any other label is never picked up."""
         self.world, self.runners = world, runners
         self.caches = {}
+        self.settings = {}  # the variables that the pipeline's owner has set at the service
         self.tracker = Tracker()
         self.number = 0
 
@@ -147,7 +148,7 @@ class Service:
 
 
 class GitHub(Service):
-    def run(self, scheduled, **given):
+    def run(self, scheduled, last_job=None, **given):
         self.begin()
         workflow = load(".github/workflows/nightly.yml")
         declared = workflow[True]["workflow_dispatch"]["inputs"]  # YAML reads `on` as true
@@ -156,7 +157,7 @@ class GitHub(Service):
             "inputs": {} if scheduled else {name: each["default"] for name, each in declared.items()} | given,
             "github": {"event_name": event, "run_id": self.number, "run_attempt": 1}
             | {"workspace": WORKSPACE, "token": Tracker.TOKEN},
-            "vars": ROLES | {"NIGHT_OWNER": "team/release"},
+            "vars": ROLES | {"NIGHT_OWNER": "team/release"} | self.settings,
             "secrets": {},
             "needs": {},
         }
@@ -178,6 +179,8 @@ class GitHub(Service):
                 ends = [self.job(name, job, context | {"matrix": row}, env) for row in rows]
                 good = all(end and not end.failed for end in ends)
                 done[name] = {"result": "success" if good else "failure", "outputs": ends[0].outputs if ends[0] else {}}
+            if name == last_job:
+                break
         return self
 
     def job(self, name, job, context, env):
@@ -267,7 +270,7 @@ class GitHub(Service):
 
 
 class Azure(Service):
-    def run(self, scheduled, **given):
+    def run(self, scheduled, last_job=None, **given):
         self.begin()
         pipeline = load("azure-pipelines.yml")
         parameters = {each["name"]: each["default"] for each in pipeline["parameters"]} | given
@@ -281,6 +284,7 @@ class Azure(Service):
             "System.AccessToken": Tracker.TOKEN,
             "NIGHT_OWNER": "team/release",
             **ROLES,
+            **self.settings,
             **self.tracker.azure,
         }
         self.results, self.outputs = {}, {}
@@ -299,6 +303,8 @@ class Azure(Service):
                 assert rows and all(re.fullmatch(r"([A-Za-z]\w{0,99})?", name) for name in rows)
                 ends = [self.job(stage["stage"], job, name, row) for name, row in rows.items()]
                 self.results[stage["stage"]] = all(end and not end.failed for end in ends)
+            if stage["stage"] == last_job:
+                break
         return self
 
     def job(self, stage, job, name, row):

@@ -4,8 +4,8 @@ inputs:
   pythons:
     description: The cells' Pythons, with commas
     default: ""
-  cache:
-    description: ccache, for a job that compiles
+  projects:
+    description: The lock's projects, with commas
     default: ""
 runs:
   using: composite
@@ -13,8 +13,8 @@ runs:
     - uses: actions/setup-python@v6
       with:
         python-version: "3.12"
-    - run: .ci/prepare-runner "$PYTHONS" "$CACHE"
+    - run: .ci/prepare-runner "$PYTHONS" "$LOCKED_PROJECTS"
       shell: bash
       env:
         PYTHONS: ${{ inputs.pythons }}
-        CACHE: ${{ inputs.cache }}
+        LOCKED_PROJECTS: ${{ inputs.projects }}

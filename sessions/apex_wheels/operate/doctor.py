@@ -53,18 +53,16 @@ def to_build(
     config: Config, workspace: Workspace, cells: Sequence[Cell], resolve: Callable[[], Lock]
 ) -> Iterator[Finding]:
     check = partial(examine, "build")
-    yield (git := check("git", _git))
-    yield (uv := check("uv", uv_program))
+    git, uv = check("git", _git), check("uv", uv_program)
+    yield from (git, uv)
     yield check("C++ compiler", find_host_compiler)
     for python in dict.fromkeys(cell.python for cell in cells):
         yield check(f"Python {python}", partial(_python, python, config))
-    yield check(
-        "compiler cache",
-        lambda: choose_cache(config.compiler, workspace.cache).program or "none, so every build starts cold",
-    )
+    yield check("compiler cache", partial(_compiler_cache, config, workspace))
     yield check("compile jobs", lambda: config.compiler.jobs or f"{job_budget()}, at {MEMORY_PER_JOB / 2**30} GiB each")
-    yield (work := check("work folder", partial(_room, workspace.root, "APEX_WHEELS_WORKDIR")))
-    yield (cache := check("cache folder", partial(_room, workspace.cache, "APEX_WHEELS_CACHE")))
+    work = check("work folder", partial(_room, workspace.root, "APEX_WHEELS_WORKDIR"))
+    cache = check("cache folder", partial(_room, workspace.cache, "APEX_WHEELS_CACHE"))
+    yield from (work, cache)
     if config.slurm != Slurm():
         yield check("Slurm", _slurm)
     if git.ok and uv.ok and work.ok and cache.ok:
@@ -102,6 +100,10 @@ def _python(version: str, config: Config) -> Path:
             f"Install python{version}-dev, or use `uv python install {version}`.",
         )
     return python.executable
+
+
+def _compiler_cache(config: Config, workspace: Workspace) -> object:
+    return choose_cache(config.compiler, workspace.cache).program or "none, so every build starts cold"
 
 
 def _room(folder: Path, variable: str) -> str:

@@ -62,9 +62,11 @@ def group_cells(cells: Iterable[Cell], limit: int | None = None) -> list[Group]:
     return groups
 
 
-def ci_matrices(groups: Sequence[Group], config: Config, service: str) -> dict[str, object]:
+def ci_matrices(
+    groups: Sequence[Group], config: Config, service: str, projects: Sequence[str] = ()
+) -> dict[str, object]:
     """The build and the smoke matrix, in the shape that the service takes."""
-    build = [{"name": group.name, **group.selection} for group in groups]
+    build = [{"name": group.name, "projects": ",".join(projects), **group.selection} for group in groups]
     families = {group.gfx: config.families.get(group.gfx) for group in groups}
     runners = {name: str(family.runner) for name, family in families.items() if family and family.must_be_tested}
     smoke = [job | {"runner": runners[job["gfx"]]} for job in build if job["gfx"] in runners]

@@ -26,7 +26,7 @@ def grid(statuses: Sequence[Result], *, signs: bool = False) -> Table:
         branch = cell.torch if status.project.is_default else f"{cell.torch} ({status.project})"
         sign = f"{_SIGNS.get(status.outcome, '❌')} " if signs else ""
         where = f": {status.stage}" if status.stage and (status.failed or status.outcome == "running") else ""
-        rows.setdefault((branch, cell.gfx), {})[cell.python] = f"{sign}{status.outcome}{where}"
+        rows.setdefault((branch, cell.gfx), {})[cell.python] = f"{sign}{_outcome(status)}{where}"
     return ["torch", "Family", *pythons], [[*key, *(row.get(p, "") for p in pythons)] for key, row in rows.items()]
 
 
@@ -36,7 +36,7 @@ def details(statuses: Sequence[Result]) -> Table:
         [
             status.title,
             status.stage,
-            status.outcome,
+            _outcome(status),
             _duration(status.seconds) if status.stage else "",
             ", ".join(published_in(status)),
             str(status.log or ""),
@@ -71,6 +71,14 @@ def junit(statuses: Sequence[Result]) -> bytes:
     document = JUnitXml()
     document.add_testsuite(suite)
     return bytes(document.tostring())  # type: ignore[no-untyped-call]
+
+
+def _outcome(status: Result) -> str:
+    """A pass is called plain only if nothing qualifies it."""
+    record = status.smoke if status.outcome == "passed" else None
+    faults = ["with known faults"] if record and record.known_faults else []
+    only_loaded = [f"only loaded: {', '.join(record.only_loaded)}"] if record and record.only_loaded else []
+    return ", ".join([status.outcome, *faults, *only_loaded])
 
 
 def _markdown_table(table: Table) -> str:
