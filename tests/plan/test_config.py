@@ -87,7 +87,7 @@ def test_selection_takes_repeats_commas_all_and_any_case(tmp_path):
         "3.12-release2.9-gfx94X-dcgpu",
         "3.13-release2.9-gfx94X-dcgpu",
     ]
-    assert len(Selection.parse(config, ["ALL"], ["all"], ["gfx1201"]).cells(config)) == 5 * 9
+    assert len(Selection.parse(config, ["ALL"], ["all"], ["gfx1201"]).cells(config)) == 5 * 10
     for wrong in ({"python": ["3"]}, {"torch": ["2.3"]}, {"gfx": ["native"]}, {"gfx": [","]}):
         with pytest.raises(UsageError):
             Selection.parse(config, **wrong)
@@ -118,7 +118,7 @@ def test_open_axes_suit_the_machine(tmp_path, monkeypatch, variables, family):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     chosen = for_this_machine(load_config(tmp_path), Selection(pythons=("3.12",)))
-    assert chosen == Selection(("3.12",), ("release/2.14",), (family,))
+    assert chosen == Selection(("3.12",), ("release/2.15",), (family,))
 
 
 def test_output_stays_text():

@@ -24,7 +24,7 @@ from tests.support.world import PYTHON, write_files
 from tests.support.world_index import Index, torch_files
 from tools.benchmarks.lock import amd_world
 from tools.mirror.history import write_placeholder
-from tools.mirror.index import write_index
+from tools.mirror.index import STABLE, write_index
 from tools.mirror.server import serve
 
 CELL = Cell(PYTHON, "release/2.9", "gfx94X-dcgpu")
@@ -434,11 +434,12 @@ def test_every_default_cell_is_locked_from_pages_and_metadata_or_excluded(tmp_pa
         world, bucket = stack.enter_context(amd_world(tmp_path / "amd", nights=3, real_sizes=True))
         for name, value in world.env.items():
             monkeypatch.setenv(name, value)
+        world.configure("indexes.stable", url=f"{bucket.url}/{STABLE}/")
         config = load_config(world.home)
         everything = Selection().cells(config)
         cells = buildable(config, everything)
         locked = Planner(Flags(), world.home).lock(cells)
-    assert (len(everything), len(cells)) == (270, 250)
+    assert (len(everything), len(cells)) == (300, 280)
     assert [locked.problem_of(cell) for cell in cells if locked.problem_of(cell)] == []
     assert bucket.sent.total() < 50 * 10**6
 
@@ -449,5 +450,6 @@ def test_every_default_cell_is_locked_from_pages_and_metadata_or_excluded(tmp_pa
     assert source("release/2.9", "gfx90a") == ("/whl-multi-arch/", "2.9.1+rocm7.15.0a20260629")
     assert source("release/2.9", "gfx110X-all", "3.11") == ("/v2/gfx110X-all/", "2.9.1+rocm7.13.0a20260416")
     assert source("release/2.12", "gfx1151") == ("/whl-next/", "2.12.0+rocm10.1.0a20260928")
+    assert source("release/2.15", "gfx1151") == ("/stable/whl-next/", "2.15.0+rocm10.1.0")
     assert source("nightly", "gfx90a", "3.13") == ("/whl-next/", "2.15.0a0+rocm10.1.0a20260928")
     assert source("nightly", "gfx1151", "3.13") == ("/whl-next/", "2.15.0a0+rocm10.1.0a20260930")

@@ -15,7 +15,7 @@ from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock
 from apex_wheels.records.manifest import read_lock
 from apex_wheels.system import dead_hosts
-from apex_wheels.system.errors import UpstreamError, UsageError
+from apex_wheels.system.errors import NewerFormat, UpstreamError, UsageError
 from apex_wheels.system.git_cache import GitCache
 from tests.support.world import PYTHON, commit, git
 from tests.support.world_index import Index
@@ -205,5 +205,5 @@ def test_a_lock_opens_as_it_was_written_and_a_newer_one_is_refused(world, lock):
     path.write_bytes(b"\xef\xbb\xbf" + locked.to_bytes().replace(b"\n", b"\r\n"))
     assert read_lock(path) == locked
     path.write_text(json.dumps(json.loads(locked.to_bytes()) | {"schema_version": 3}))
-    with pytest.raises(UsageError, match="schema_version 2"):
+    with pytest.raises(NewerFormat, match="schema_version 3"):
         Lock.read(path)

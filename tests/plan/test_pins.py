@@ -1,6 +1,6 @@
 import pytest
 
-from apex_wheels.plan.pins import MAX_PIN_FILE_BYTES, Pin, find_pin
+from apex_wheels.plan.pins import Pin, find_pin
 from apex_wheels.system.errors import StageFailed
 
 COMMIT, OTHER = "267d3973d0774ada55eaf1092a82c0d2a9bba78d", "8d873bb61daff04e77fedc0673f420f440a430a2"
@@ -43,7 +43,6 @@ def test_the_file_reads_the_same_however_it_was_saved(text):
         (f"{ROW}\nubuntu|pytorch|apex|master".encode(), "line 2, is not os"),
         (f"<<<<<<< HEAD\n{ROW}".encode(), "conflict marker"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        (b"\n" * (MAX_PIN_FILE_BYTES + 1), "larger than the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

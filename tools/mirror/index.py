@@ -1,4 +1,4 @@
-"""AMD's three indexes as static pages: the packages that compile, among placeholders and copies of general packages."""
+"""AMD's indexes as static pages: the packages that compile, among placeholders and copies of general packages."""
 
 import functools
 import shutil
@@ -13,8 +13,9 @@ from tools.mirror import history
 from tools.mirror.cache import link, once, recipe, sha256_of
 from tools.mirror.dists import dists_in
 from tools.mirror.downloads import download
-from tools.mirror.history import ARCHIVE, LAYOUTS, LIVE, History
+from tools.mirror.history import ARCHIVE, CHIPS, LAYOUTS, LIVE, History
 from tools.mirror.sdk import MULTI_ARCH
+from tools.mirror.torch_wheel import SHA256
 
 # A few versions only, and numpy for one Python.
 COPIES = {
@@ -26,6 +27,18 @@ COPIES = {
     "networkx-3.4.2-py3-none-any.whl": "df5d4365b724cf81b8c6a7312509d0c22386097011ad1abe274afd5e9d3bbc5f",
 }
 ONE_UPLOAD_BYTES = 8 * 2**20  # a larger file goes up in parts, and S3 then keeps no checksum of the whole
+STABLE = "stable/whl-next"
+
+
+class Releases(History):
+    """The placeholders of the stable index. Each is a whole set, and no night is in its name."""
+
+    def stable_files(self) -> dict[str, Path]:
+        found: dict[str, Path] = {}
+        for release, rocm in {"2.13.0": "10.0.0", "2.14.0": "10.1.0", "2.15.0": "10.1.0"}.items():
+            found |= self._torch(release, rocm, sorted(SHA256), CHIPS, large=False)
+            found |= self._sdk(rocm, None, whole=True, large=False)
+        return found
 
 
 def link_tree(source: Path, target: Path) -> Path:
@@ -60,7 +73,7 @@ def build_indexes(index: Path, sdk: Path, torches: Sequence[Path], pythons: Coll
 
 
 def edition_in(index: Path) -> str:
-    """The folder under `index` that holds the three layouts."""
+    """The folder under `index` that holds the layouts."""
     return next(path.name for path in index.iterdir() if path.is_dir())
 
 
@@ -73,11 +86,13 @@ def write_indexes(
     """`compiling` gives the real packages for a family, or for none. The options are those of `History`."""
     pool = index / "pool"
     pool.mkdir(parents=True)
-    nights = History(pool, **options)
+    nights = Releases(pool, **options)
     for layout in LAYOUTS:
         real = [*copies, *(compiling(layout.family) if layout.path != LIVE else ())]
         files = nights.files(layout) | {dist.name: dist for dist in real}
         write_index(index / layout.path, files, flat=layout.path != LIVE, hashes=layout.path == ARCHIVE)
+    releases = nights.stable_files() | {dist.name: dist for dist in [*copies, *compiling(None)]}
+    write_index(index / STABLE, releases, flat=False)
     # A family that has an SDK and never had a torch.
     sdk_only = {dist.name: dist for dist in compiling("gfx90a") if not dist.name.startswith("torch")}
     write_index(index / "v2" / "gfx90a", sdk_only)

@@ -58,9 +58,8 @@ class Commits:
         choice = self.choice if project == self.choice.project else SourceChoice(project)
         vendor_origin = recipe.own_origin_for(toolchain)
         has_pin = recipe.pin == "related-commits"
-        follows_pin = (
-            has_pin and branch != NIGHTLY and not (vendor_origin or choice.ref or choice.folder or recipe.version)
-        )
+        is_replaced = vendor_origin or choice.ref or choice.folder or recipe.version
+        follows_pin = has_pin and branch != NIGHTLY and not is_replaced
         must_match_pin = choice.require_pin or (has_pin and self.choice.require_pin)
         pin = None
         if (follows_pin or must_match_pin) and not project_named(project).provides_torch:

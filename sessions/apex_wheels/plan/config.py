@@ -44,6 +44,8 @@ logger = logging.getLogger(__name__)
 CONFIG_NAME = "apex-wheels.toml"
 _DEFAULTS = Path(__file__).with_name("defaults")
 _ARCHIVE = "multi-arch-archive"
+STABLE = "stable"
+_STABLE = (STABLE, "stable-archive", "stable-per-family")  # all that a branch means by the first
 
 Table = dict[str, Any]
 Text = TypeVar("Text", bound=str)
@@ -95,7 +97,15 @@ class Config(Model):
         return aliases[known(text, aliases, "project")]
 
     def indexes_of(self, branch: str) -> list[Index]:
-        return [self.indexes[known(name, self.indexes, "index")] for name in self.torch[branch].index]
+        found = []
+        for name in self.torch[branch].index:
+            proper = known(name, self.indexes, "index")
+            found += self.stable_indexes if proper == STABLE else [self.indexes[proper]]
+        return found
+
+    @property
+    def stable_indexes(self) -> list[Index]:
+        return [self.indexes[name] for name in _STABLE if name in self.indexes]
 
     def families_for(self, chips: Collection[str]) -> list[str]:
         """Those whose wheels hold code for all these chips."""
@@ -219,9 +229,7 @@ def _anchor_paths(user: Table, folder: Path) -> None:
                 recipe[key] = anchored(value, folder)
     matrix = user.get("matrix")
     if isinstance(matrix, dict) and isinstance(words := matrix.get("projects"), list):
-        matrix["projects"] = [
-            anchored(word, folder) if isinstance(word, str) and "/" in word else word for word in words
-        ]
+        matrix["projects"] = [anchored(str(word), folder) if "/" in str(word) else word for word in words]
 
 
 def _limits_of_series(user: Table, home: Path) -> Table:
@@ -236,15 +244,20 @@ def _limits_of_series(user: Table, home: Path) -> Table:
 
 
 def _keep_to_mirrors(defaults: Table, user: Table) -> None:
-    """Settings that replaced AMD's indexes before the archive was among them must not begin to reach for AMD."""
-    indexes = user.get("indexes")
-    if not isinstance(indexes, dict) or _ARCHIVE in indexes:
-        return
-    if any(indexes.get(name, index) != index for name, index in defaults["indexes"].items()):
+    """Settings that replace one of AMD's indexes with a mirror must not reach for AMD's fallbacks unasked."""
+    packaged = defaults["indexes"]
+    own = user["indexes"] if isinstance(user.get("indexes"), dict) else {}
+    urls = {name: index.get("url") for name, index in own.items() if name in packaged and isinstance(index, dict)}
+    mirrored = {name for name, url in urls.items() if url not in (None, packaged[name]["url"])}
+    fallbacks = (_ARCHIVE, *_STABLE) if mirrored - set(_STABLE) else _STABLE if mirrored else ()
+    asked_for = set(re.findall(r"[\w-]+", str(user.get("torch")).lower()))
+    if STABLE in asked_for and STABLE not in mirrored:
+        asked_for.update(_STABLE)
+    for name in set(fallbacks) - set(own):
         for branch in defaults["torch"].values():
-            branch["index"] = [name for name in branch["index"] if name != _ARCHIVE]
-        if _ARCHIVE not in str(user.get("torch")).lower():  # no branch of the user's asks for it
-            del defaults["indexes"][_ARCHIVE]
+            branch["index"] = [each for each in branch["index"] if each != name]
+        if name not in asked_for:
+            del packaged[name]
 
 
 def _merge(base: Table, changes: Table) -> Table:

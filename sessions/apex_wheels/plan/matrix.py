@@ -66,7 +66,9 @@ def exclusion(
 
 
 def _depends_on(config: Config, cell: Cell, index_url: str) -> bool:
-    urls = {index.url for index in config.indexes_of(cell.torch)}
+    """The stable indexes count only where the branch asks for them first."""
+    first, *fallbacks = config.indexes_of(cell.torch)
+    urls = {first.url, *(index.url for index in fallbacks if index not in config.stable_indexes)}
     return urls == {index_url} and configured_source(config).covers_matrix
 
 

@@ -104,7 +104,7 @@ class Packages(Model):
     )  # of the others, by project, as the build downloaded them
     links: dict[str, Url] = Field(default_factory=dict)  # of the files on `index`, by project, unless they are signed
     download_bytes: int | None = None  # about what comes from the index
-    note: str = ""  # why this is not the newest version
+    note: str = ""  # why this is not the newest version, or not from the first index
 
     @property
     def from_source(self) -> bool:

@@ -1,7 +1,7 @@
 """Which index and which version a cell gets: the newest that can be installed for its Python and its GPUs."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -9,14 +9,15 @@ from packaging.version import Version
 
 from apex_wheels.plan.packages import Lacking, Needs, TorchIndex, best_file
 from apex_wheels.plan.torch_sources.base import BeingPublished, LockRequest
-from apex_wheels.system.errors import NotReady
+from apex_wheels.records.settings import Index
+from apex_wheels.system.errors import NotReady, UpstreamError
 from apex_wheels.system.versions import rocm_of, torch_age
 
 PUBLISHING_TAKES = timedelta(hours=3)
 
 
 @dataclass(frozen=True)
-class Wish:
+class Demand:
     """A torch of the branch, or an SDK to build one with."""
 
     title: str
@@ -40,33 +41,57 @@ class Choice:
     multi_arch: bool
     version: Version
     needs: Needs
-    passed_over: str  # what is wrong with the newest version, if this is not the newest
+    note: str  # why this is not the newest version, or not from the first index
 
 
-def choose(request: LockRequest, wish: Wish) -> Choice:
-    """From the first of the branch's indexes that can supply the cell."""
+def choose(request: LockRequest, demand: Demand) -> Choice:
+    """From the first of the branch's indexes that can supply the cell.
+
+    AMD may take a whole host of nightlies away, so a stable index also stands in for one that cannot be read.
+    """
     reasons: list[str] = []
     passed_over: dict[Version, str] = {}
-    alpha = None
-    for url, multi_arch in _indexes(request):
+    alpha: Choice | None = None
+    unreadable: UpstreamError | None = None
+    for configured in request.config.indexes_of(request.cell.torch):
+        is_stable = configured in request.config.stable_indexes
+        if unreadable and not is_stable:
+            continue
+        url, multi_arch = _url_for_cell(request, configured), not configured.per_family
         index = _open(request, url)
         chips = request.config.families[request.cell.gfx].chips if multi_arch else ()
-        found, broken = _newest_whole_set(request, wish, index, chips)
+        try:
+            found, broken = _newest_whole_set(request, demand, index, chips)
+        except UpstreamError as error:
+            if isinstance(error, BeingPublished) or (url != index.url and isinstance(error, NotReady)):
+                raise  # it is there: files are arriving, or it refuses the user's login
+            if not (alpha and is_stable):
+                unreadable = unreadable or error
+            reasons.append(f"{index.url}: it cannot be read")
+            continue
         passed_over |= broken
         if found:
-            newest = max((found[0], *passed_over), key=torch_age)
-            choice = Choice(index, url, multi_arch, *found, "" if newest == found[0] else passed_over[newest])
-            if not (wish.prefers_release and choice.version.is_prerelease):
+            version, needs = found
+            newest = max((version, *passed_over), key=torch_age)
+            note = f"{version} is not the newest: {passed_over[newest]}." if newest != version else ""
+            if is_stable and reasons and not alpha:
+                note = f"{version} comes from the stable index {index.url}, since {reasons[0]}."
+            choice = Choice(index, url, multi_arch, version, needs, note)
+            if not (demand.prefers_release and version.is_prerelease):
                 return choice
             alpha = alpha or choice  # a later index may have the release
-        said = list(broken.values()) or [f"it has no {wish.title}"]
+        said = list(broken.values()) or [f"it has no {demand.title}"]
         # The newest may lack something by accident. What all of them lack shows in the last that was tried.
         reasons += [f"{index.url}: {reason}" for reason in dict.fromkeys((said[0], said[-1]))]
+    listed = "".join(f"\n  {reason}" for reason in reasons)
+    if unreadable:
+        others = f"\nNo other index stands in for it:{listed}" if reasons[1:] else ""
+        raise type(unreadable)(unreadable.cause + others, unreadable.hint)
     if alpha:
         return alpha
     raise NotReady(
-        f"No index has {wish.title} that can be installed for Python {request.cell.python} and {request.cell.gfx}:"
-        + "".join(f"\n  {reason}" for reason in reasons),
+        f"No index has {demand.title} that can be installed for Python {request.cell.python} and {request.cell.gfx}:"
+        + listed,
         f'Set `index` or `version` under [torch."{request.cell.torch}"] in apex-wheels.toml, or exclude the cell. '
         "A private index may hide its pages until its `url` has credentials.",
     )
@@ -77,20 +102,18 @@ def _open(request: LockRequest, url: str) -> TorchIndex:
     return request.memo(("index", url), lambda: TorchIndex(url, patience, request.cache))
 
 
-def _indexes(request: LockRequest) -> Iterator[tuple[str, bool]]:
-    config, cell = request.config, request.cell
-    chips = config.families[cell.gfx].chips
-    family = request.memo(("family", chips), lambda: config.covering_family(chips))
-    for index in config.indexes_of(cell.torch):
-        yield index.url.replace("{family}", family or cell.gfx), not index.per_family
+def _url_for_cell(request: LockRequest, index: Index) -> str:
+    chips = request.config.families[request.cell.gfx].chips
+    family = request.memo(("family", chips), lambda: request.config.covering_family(chips))
+    return index.url.replace("{family}", family or request.cell.gfx)
 
 
 def _newest_whole_set(
-    request: LockRequest, wish: Wish, index: TorchIndex, chips: Sequence[str]
+    request: LockRequest, demand: Demand, index: TorchIndex, chips: Sequence[str]
 ) -> tuple[tuple[Version, Needs] | None, dict[Version, str]]:
     """And what is wrong with each newer one."""
-    python, offered = request.cell.python, index.versions(wish.project)
-    candidates = request.memo(("candidates", index.url, wish.title), lambda: wish.candidates(offered))
+    python, offered = request.cell.python, index.versions(demand.project)
+    candidates = request.memo(("candidates", index.url, demand.title), lambda: demand.candidates(offered))
     broken: dict[Version, str] = {}
     scarce_chip = None
     for version in candidates:
@@ -98,15 +121,15 @@ def _newest_whole_set(
             continue  # one page spares the metadata of every night that lacks this GPU
         try:
             file = best_file(offered.get(version, ()), python)
-            if file and file.yanked and version != wish.exact:
+            if file and file.yanked and version != demand.exact:
                 raise Lacking("it was yanked")
-            return (version, index.needs(wish.requirements(index, version, chips), python)), broken
+            return (version, index.needs(demand.requirements(index, version, chips), python)), broken
         except Lacking as lack:
-            subject = f"{wish.project} {version}"
+            subject = f"{demand.project} {version}"
             broken[version] = f"{subject} cannot be installed, because {lack.cause.replace(subject, 'it')}"
-            if request.may_wait and len(broken) == 1 and _is_being_published(index, wish.project, version):
+            if request.may_wait and len(broken) == 1 and _is_being_published(index, demand.project, version):
                 raise BeingPublished(f"{index.url}: {broken[version]}.", "Try again later.") from None
-            if wish.project == "torch" and lack.chip in chips:
+            if demand.project == "torch" and lack.chip in chips:
                 scarce_chip = lack.chip
     return None, broken
 

@@ -16,7 +16,7 @@ from apex_wheels.plan.config import Config
 from apex_wheels.plan.general_packages import COPIED_BY_AMD, EXCLUDED, REQUIREMENTS
 from apex_wheels.plan.packages import Lacking, TorchIndex, applying, best_file, parse_requirement
 from apex_wheels.plan.torch_sources.base import Contents, LockRequest, ReadyMade
-from apex_wheels.plan.torch_sources.choice import Choice, Wish, choose
+from apex_wheels.plan.torch_sources.choice import Choice, Demand, choose
 from apex_wheels.plan.torch_sources.first_hashes import FirstHashes
 from apex_wheels.plan.torch_sources.installing import Installer, pins_for, versions_in
 from apex_wheels.projects.pytorch.triton import TRITON, WITHOUT_TRITON, TritonPin
@@ -66,7 +66,7 @@ class FromIndex(ReadyMade):
 
         title = f"torch {exact}" if exact else f"ROCm torch for {cell.torch}"
         version, is_release = Version(exact) if exact else None, cell.torch != NIGHTLY and not exact
-        choice = choose(request, Wish(title, "torch", version, admits, requirements, prefers_release=is_release))
+        choice = choose(request, Demand(title, "torch", version, admits, requirements, prefers_release=is_release))
         return _locked(request, choice, str(choice.version))
 
     @staticmethod
@@ -78,9 +78,9 @@ class FromIndex(ReadyMade):
             triton = [_triton(request.triton, index, rocm, request.cell.python)] if request.triton else []
             return [packages.rocm_requirement(str(rocm), chips, devel=True), *triton, *others]
 
-        wish = Wish(f"ROCm {exact or 'SDK'}", "rocm-sdk-core", exact, lambda rocm: True, requirements)
+        demand = Demand(f"ROCm {exact or 'SDK'}", "rocm-sdk-core", exact, lambda rocm: True, requirements)
         try:
-            locked = _locked(request, choose(request, wish), FROM_SOURCE)
+            locked = _locked(request, choose(request, demand), FROM_SOURCE)
         except NotReady as error:
             raise with_triton_hint(error) from None
         return locked.changed(triton=packages.pinned_version(locked.pins, TRITON) if request.triton else None)
@@ -192,7 +192,7 @@ def _locked(request: LockRequest, choice: Choice, torch: str) -> Packages:
         pins=tuple(sorted([*own, *pins])),
         links={} if any("?" in link for link in links.values()) else links,
         download_bytes=choice.needs.size,
-        note=choice.passed_over and f"{choice.version} is not the newest: {choice.passed_over}.",
+        note=choice.note,
     )
 
 
