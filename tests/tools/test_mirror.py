@@ -226,7 +226,7 @@ def test_the_env_file_and_the_function_agree_in_any_folder(tmp_path, monkeypatch
     if index:
         monkeypatch.setenv("PIP_INDEX_URL", index)
     root = tmp_path / "it's a $folder [1]"
-    (tmp_path / "env").write_text(build.env_script(root))
+    (tmp_path / "env").write_text(build.env_script(root, build.CONFIG_2021))
     base = {"PATH": os.defpath}
     lines = run("sh", "-c", ". ./env; . ./env; env", cwd=tmp_path, env=base).splitlines()
     sourced = dict(line.split("=", 1) for line in lines if not line.startswith(("PWD=", "SHLVL=", "_=")))

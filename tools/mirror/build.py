@@ -21,11 +21,14 @@ from tools.mirror.origins import TORCH_BRANCH, build_origins
 from tools.mirror.pythons import SUPPORTED, installed_pythons
 from tools.mirror.sdk import build_sdk
 from tools.mirror.server import Bucket, serve
+from tools.mirror.today_tree import build_today_origins
 from tools.mirror.toolchain import LOADER, ROCM_VERSION, build_toolchain
 from tools.mirror.torch_wheel import build_torch
 
 DEFAULT_ROOT = Path(__file__).parents[2] / ".mirror"
 CONFIG = "apex-wheels.toml"
+# The apex of today's kind takes several times as long to compile, so tests and the rehearsal use the one of 2021.
+CONFIG_2021 = "apex-wheels-2021.toml"
 T = TypeVar("T")
 
 
@@ -54,6 +57,10 @@ def build_mirror(
         toolchain = step("hipcc, clang and ccache from Debian", build_toolchain)
         return toolchain, step("rocm packages", lambda: build_sdk(toolchain))
 
+    def origins() -> None:
+        build_origins(root)
+        build_today_origins(root)
+
     def torch(python: str) -> Path:
         return step(f"compile-only torch for Python {python}", lambda: build_torch(python))
 
@@ -63,14 +70,17 @@ def build_mirror(
         report(f"Mirror for Python {', '.join(served)}; a new Python downloads 900 MB")
         with ThreadPoolExecutor(4) as pool:
             rocm_job = pool.submit(rocm)
-            origins_job = pool.submit(step, "git origins", lambda: build_origins(root))
+            origins_job = pool.submit(step, "git origins", origins)
             torches = list(pool.map(torch, served))
         toolchain, sdk = rocm_job.result()
         origins_job.result()
         step("indexes", lambda: build_indexes(root / "index", sdk, torches, served))
         _write_tools(root, link_tree(toolchain, root / "rocm"))
-        write(root / "env", env_script(root))
-        write(root / CONFIG, config_text(root, served, (root / "index" / edition_in(root / "index")).as_uri()))
+        index = (root / "index" / edition_in(root / "index")).as_uri()
+        write(root / "env", env_script(root, CONFIG))
+        write(root / CONFIG, config_text(root, served, index, today=True))
+        write(root / "env-2021", env_script(root, CONFIG_2021))
+        write(root / CONFIG_2021, config_text(root, served, index))
     return served
 
 
@@ -81,8 +91,12 @@ def mirrored_pythons(root: Path) -> list[str]:
         return []
 
 
-def config_text(root: Path, pythons: list[str], index: str) -> str:
+def config_text(root: Path, pythons: list[str], index: str, *, today: bool = False) -> str:
     base = root.absolute().as_uri()
+    pytorch, apex = "pytorch-today", f'origin = "{base}/git/apex-today.git"\n'
+    if not today:
+        smoke = Path(__file__).parents[1].joinpath("gpu/apex-2021.toml").read_text()
+        pytorch, apex = "pytorch", f'origin = "{base}/git/apex-2021.git"\nseries = ["apex-2021"]\n\n{smoke}'
     return f"""\
 # Written by `nox -s mirror`, which overwrites any edit.
 [matrix]
@@ -105,17 +119,14 @@ index_url = "{index}/v2/{{family}}/"
 rocm = "{ROCM_VERSION}"  # for a torch built from source: the other SDKs are placeholders
 
 [projects.pytorch]
-origin = "{base}/git/pytorch.git"
+origin = "{base}/git/{pytorch}.git"
 
 [projects.apex]
-origin = "{base}/git/apex-2021.git"
-series = ["apex-2021"]
-
-{Path(__file__).parents[1].joinpath("gpu/apex-2021.toml").read_text()}"""
+{apex}"""
 
 
-def _variables(root: Path) -> dict[str, str]:
-    variables = {"APEX_WHEELS_CONFIG": str(root / CONFIG), "GIT_ALLOW_PROTOCOL": "file"}
+def _variables(root: Path, config: str) -> dict[str, str]:
+    variables = {"APEX_WHEELS_CONFIG": str(root / config), "GIT_ALLOW_PROTOCOL": "file"}
     # The product follows pip's index by itself; this is for the tests that run uv directly.
     if index := pip_setting("index-url"):
         variables["UV_DEFAULT_INDEX"] = index
@@ -123,12 +134,12 @@ def _variables(root: Path) -> dict[str, str]:
 
 
 def environment(root: Path = DEFAULT_ROOT, base: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """`base` as it is after `source <root>/env`."""
+    """`base` as it is after `source <root>/env-2021`."""
     root = root.absolute()
     path = base.get("PATH", os.defpath)
     if not f"{path}:".startswith(f"{root / 'bin'}:"):
         path = f"{root / 'bin'}:{path}"
-    return {**base, **_variables(root), "PATH": path}
+    return {**base, **_variables(root, CONFIG_2021), "PATH": path}
 
 
 @contextlib.contextmanager
@@ -143,9 +154,9 @@ def over_http(root: Path = DEFAULT_ROOT) -> Iterator[tuple[Bucket, Path]]:
         yield bucket, settings
 
 
-def env_script(root: Path) -> str:
+def env_script(root: Path, config: str) -> str:
     tools = shlex.quote(str(root / "bin"))
-    lines = [f"export {name}={shlex.quote(value)}" for name, value in _variables(root).items()]
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in _variables(root, config).items()]
     lines.append(f'case "$PATH:" in {tools}:*) ;; *) export PATH={tools}:"$PATH" ;; esac')
     return "\n".join([*lines, ""])
 

@@ -129,7 +129,7 @@ class CUDAOpBuilder(OpBuilder):
     def builder(self):
         if host_gpu := self.get_rocm_gpu_arch():
             os.environ["PYTORCH_ROCM_ARCH"] = host_gpu
-        rocm = self.rocm_args()
+        rocm = self.rocm_args() if self.is_rocm_pytorch() else []
         return extensions().CUDAExtension(
             self.absolute_name(),
             self.sources(),
