@@ -1,24 +1,28 @@
-"""Runs the product's own commands on the 2021 source, each job in a work folder of its own."""
+"""Runs the product's own commands on the stand-ins for apex, each job in a work folder of its own."""
 
 import argparse
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex_wheels.plan.series import read_series_file
 from apex_wheels.records.manifest import MANIFEST_NAME, Manifest
 from apex_wheels.records.smoke import SMOKE_NAME, SmokeRecord
-from apex_wheels.system.workspace import sha256_of
-from tools.mirror.downloads import download
-from tools.mirror.origins import APEX_SDIST
+from tools.mirror.origins import git, unpack_apex
+from tools.mirror.today_tree import PATCHES, PORTING_PATCHES, upstream_setup, write_today_tree
 
 CHECKOUT = Path(__file__).parents[2]
-SETTINGS = Path(__file__).with_name("apex-2021.toml")
-HUGE_CASES = "*2^31"  # these take most of the GPU's memory, so jobs that share it leave them out
+SETTINGS_2021 = Path(__file__).with_name("apex-2021.toml")
+# The sources. "Ported" has the patches that it needs to compile and to be free of races, and "patched" has them all.
+TODAY, PORTED_2021, PATCHED_2021 = "today", "ported-2021", "patched-2021"
+NO_HUGE_CASES = "!*2^31*"
+SOME_CHECKS_PASSED = "Only some checks ran, and none failed"
+most_of_the_memory = threading.Lock()  # whoever runs the huge cases holds it
 
 
 class Unproven(Exception):
@@ -30,6 +34,11 @@ def require(condition, complaint):
         raise Unproven(complaint)
 
 
+def checks_of(groups):
+    """Patterns for `smoke.only`, for a job that shares the GPU."""
+    return [*(f"{group}: *" for group in groups), NO_HUGE_CASES]
+
+
 @dataclass(frozen=True)
 class Bench:
     root: Path
@@ -37,66 +46,95 @@ class Bench:
     torch: str
     gfx: str
     cache: Path
-    patches = CHECKOUT / "patches/apex-2021"
 
     @property
     def cell(self):
         return f"{self.python}-release{self.torch}-{self.gfx}"
 
-    @property
-    def origin(self):
-        return self.root / "apex-2021"
+    def origin(self, source):
+        return self.root / "origins" / source
 
-    def git(self, *arguments):
-        identity = ["-c", "user.name=apex-wheels", "-c", "user.email=apex-wheels@invalid"]
-        self.run("origin", ["git", "-C", self.origin, *identity, *arguments])
+    def prepare(self, source):
+        """A git origin with the source on master."""
+        tree = self.origin(source)
+        tree.mkdir(parents=True)
+        git(tree, "init", "--initial-branch=master")
+        if source == TODAY:
+            write_today_tree(tree, upstream_setup(), for_nvidia=True)
+        else:
+            unpack_apex(tree)
+            for patch in PORTING_PATCHES if source == PORTED_2021 else sorted(PATCHES.glob("*.patch")):
+                git(tree, "apply", patch)
+        git(tree, "add", "--all", "--force")
+        git(tree, "commit", "--message", "Import the source")
 
-    def prepare(self, sdist):
-        """A git origin with the untouched source on master."""
-        self.origin.mkdir(parents=True)
-        # tarfile's filters need Python 3.11.4, which Debian 12 lacks.
-        self.run("origin", ["tar", "-xf", sdist.resolve(), "--strip-components=1", "--no-same-owner"], cwd=self.origin)
-        self.git("init", "--initial-branch=master")
-        self.git("add", "--all", "--force")
-        self.git("commit", "--quiet", "--message", "Import the source")
+    def branch(self, source, change):
+        tree = self.origin(source)
+        git(tree, "switch", "--create", change.name, "master")
+        change.apply(tree)
+        git(tree, "commit", "--all", "--message", change.name)
+        git(tree, "switch", "master")
 
-    def branch(self, change, base):
-        self.git("switch", "--create", change.name, base)
-        change.apply(self.origin)
-        self.git("commit", "--all", "--message", change.name)
+    def configure(self, job, source, only=(), recipe=""):
+        """`recipe` holds more lines for the recipe. The machine's own g++ and ccache need no network."""
+        text = '[build]\nhost_compiler = "machine"\n[compiler]\ncache = "ccache"\n'
+        text += f'[projects.apex]\ncuda_origin = "{self.origin(source).as_uri()}"\n{recipe}\n'
+        smoke = "[projects.apex.smoke]\n" + (f"only = {json.dumps(only)}\n" if only else "")
+        if source != TODAY:
+            smoke = SETTINGS_2021.read_text().replace("[projects.apex.smoke]\n", smoke)
+        (self.root / f"{job}.toml").write_text(text + smoke)
 
-    def configure(self, job, series=("apex-2021",), left_out=(), extra_ops=False):
-        """`left_out` holds the beginnings of checks' names. The machine's own compiler needs no network."""
-        head = '[build]\nhost_compiler = "machine"\n'
-        head += f'[projects.apex]\ncuda_origin = "{self.origin.as_uri()}"\nseries = {json.dumps(series)}\n'
-        head += 'env.APEX_EXTRA_OPS = "1"\n' if extra_ops else ""
-        # Without the series, the branch has its patches already, and so needs its limits.
-        limits = {} if series else read_series_file(self.patches)["limits"]
-        limits |= {f"{pattern}*": "Left out of this run." for pattern in left_out}
-        table = "".join(f"{json.dumps(pattern)} = {json.dumps(limit)}\n" for pattern, limit in limits.items())
-        (self.root / f"{job}.toml").write_text(f"{head}{SETTINGS.read_text()}[projects.apex.smoke.limits]\n{table}")
-
-    def invoke(self, job, task, *flags, exit_code=0):
+    def invoke(self, job, task, *flags, exit_codes=(0,)):
         cell = ["--python", self.python, "--torch", self.torch, "--gfx", self.gfx] if task != "audit" else []
-        return self.run(job, [sys.executable, "-m", "invoke", task, *cell, *flags], exit_code, CHECKOUT)
-
-    def run(self, job, command, exit_code=0, cwd=None):
-        if not (settings := self.root / f"{job}.toml").exists():
-            self.configure(job)
-        env = os.environ | {
-            "APEX_WHEELS_CONFIG": str(settings),
+        variables = {
+            "APEX_WHEELS_CONFIG": str(self.root / f"{job}.toml"),
             "APEX_WHEELS_WORKDIR": str(self.root / job),
             "APEX_WHEELS_CACHE": str(self.cache),
             "APEX_WHEELS_INSTALLED": "1",
             "GIT_ALLOW_PROTOCOL": "file",
-            "PIP_CONFIG_FILE": os.devnull,
         }
-        done = subprocess.run(command, cwd=cwd or self.root, env=env, capture_output=True, text=True, check=False)
-        said = f"$ {' '.join(map(str, command))}\n{done.stderr}{done.stdout}"
-        with (self.root / f"{job}.log").open("a") as log:
-            log.write(said)
-        require(done.returncode == exit_code, f"exit code {done.returncode}, not {exit_code}:\n{said[-2500:]}")
+        command = [sys.executable, "-m", "invoke", task, *cell, *flags]
+        return self.run(job, command, os.environ | variables, exit_codes, CHECKOUT)
+
+    def run(self, job, command, env=os.environ, exit_codes=(0,), cwd=None):
+        log = self.root / f"{job}.log"
+        with log.open("a") as stream:
+            print("$", *command, file=stream, flush=True)
+            done = subprocess.run(
+                command,
+                cwd=cwd or self.root,
+                env={**env, "PIP_CONFIG_FILE": os.devnull},
+                stdout=subprocess.PIPE,
+                stderr=stream,
+                text=True,
+            )
+            stream.write(done.stdout)
+        require(done.returncode in exit_codes, f"exit code {done.returncode}:\n{log.read_text()[-1500:]}")
         return done.stdout
+
+    def release_and_install(self, job):
+        """Publishes the job's wheel, and installs it with the printed line into a new environment that sees torch."""
+        (published,) = json.loads(self.invoke(job, "publish", "--dev", "--json"))["published"]
+        with_torch = f"python{self.python}"
+        self.run(job, [with_torch, "-m", "venv", "--without-pip", self.user(job)])
+        installed = self.run(job, [with_torch, "-c", "import sysconfig; print(sysconfig.get_path('platlib'))"])
+        (self.packages(job) / "torch.pth").write_text(installed)
+        pip = [with_torch, "-m", "pip", "--python", self.user(job) / "bin/python"]
+        # Ours is the default index too, so that no network is needed.
+        self.run(job, [*pip, *shlex.split(published["pip"])[1:], "--index-url", published["index_url"]])
+        return published["pip"]
+
+    def user(self, job):
+        return self.root / job / "user"
+
+    def packages(self, job):
+        return self.user(job) / f"lib/python{self.python}/site-packages"
+
+    def use(self, job, script, *arguments, **variables):
+        """Runs a script with the installed wheel, as a user without a compiler would."""
+        kept = {name: value for name, value in os.environ.items() if name in ("HOME", "LD_LIBRARY_PATH")}
+        env = {**kept, "PATH": str(self.user(job) / "bin"), **variables}
+        return self.run(job, [self.user(job) / "bin/python", CHECKOUT / script, *arguments], env).strip()
 
     def result(self, job):
         return self.root / job / "dist" / self.cell
@@ -118,7 +156,6 @@ def parser_for(program, description):
     parser.add_argument("--python", default="3.12")
     parser.add_argument("--torch", default="2.11")
     parser.add_argument("--gfx", default="sm90")
-    parser.add_argument("--sdist", type=Path, help=f"a copy of {APEX_SDIST[1]}, instead of downloading it")
     parser.add_argument(
         "--cache", type=Path, help="a cache to share with other runs; by default the run starts its own"
     )
@@ -126,13 +163,11 @@ def parser_for(program, description):
     return parser
 
 
-def open_bench(parser, options):
+def open_bench(parser, options, sources):
     if options.work.exists():
         parser.error(f"{options.work} exists already")
-    sdist = options.sdist or download(*APEX_SDIST)
-    if not sdist.is_file() or sha256_of(sdist) != APEX_SDIST[2]:
-        parser.error(f"{sdist} is not {APEX_SDIST[1]}")
     cache = options.cache or options.work / "cache"
     bench = Bench(options.work.resolve(), options.python, options.torch, options.gfx, cache.resolve())
-    bench.prepare(sdist)
+    for source in sources:
+        bench.prepare(source)
     return bench

@@ -7,43 +7,51 @@ import collections
 import contextlib
 import json
 import sys
-import threading
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from apex_wheels.system.errors import ApexWheelsError
-from tools.gpu.bench import HUGE_CASES, Unproven, open_bench, parser_for
-from tools.gpu.mutations import GROUPS, choose
+from tools.gpu.bench import (
+    NO_HUGE_CASES,
+    PATCHED_2021,
+    SOME_CHECKS_PASSED,
+    Unproven,
+    most_of_the_memory,
+    open_bench,
+    parser_for,
+)
+from tools.gpu.mutations import choose
 
 EXPLAINED = Path(__file__).with_name("survivors.toml")
-SOUND = "patched"
+SOUND = "sound"
 HUNG_SECONDS = 100
-_all_of_the_memory = threading.Lock()
 
 
 def judge(bench, mutant):
     """To share the GPU, a mutant meets only the checks that reach its file. The whole test could only kill more."""
     huge = mutant.kind == "types" and "int64_t" in mutant.before
-    left_out = [f"{group}:" for group in GROUPS - set(mutant.groups)] + ([] if huge else [HUGE_CASES])
-    bench.configure(mutant.name, series=[], left_out=left_out)
+    only = [f"{group}: *" for group in mutant.groups] + ([] if huge else [NO_HUGE_CASES])
+    bench.configure(mutant.name, PATCHED_2021, only)
     with contextlib.suppress(Unproven):
         bench.invoke(mutant.name, "build", "--no-smoke", "--repo-hashtag", mutant.name)
     try:
         if not (manifest := bench.manifest(mutant.name)).audited:
             stage = next(reversed(manifest.stages))
             return "does not compile" if stage == "compile" else "not tested", manifest.stages[stage].detail[:200]
-        with _all_of_the_memory if huge else contextlib.nullcontext(), contextlib.suppress(Unproven):
+        with most_of_the_memory if huge else contextlib.nullcontext(), contextlib.suppress(Unproven):
             bench.invoke(mutant.name, "smoke", "--timeout", str(HUNG_SECONDS))
         record = bench.record(mutant.name)
     except ApexWheelsError as error:
         return "not tested", error.cause
-    return {"failed": "killed", "passed": "survived"}.get(record.outcome, record.outcome), record.reason[:300]
+    if record.reason.startswith(SOME_CHECKS_PASSED):
+        return "survived", ""
+    return "killed" if record.outcome == "failed" else record.outcome, record.reason[:300]
 
 
 def control(bench):
     """The sound source must pass on the same crowded GPU, or a kill would mean nothing."""
-    with _all_of_the_memory:
+    with most_of_the_memory:
         bench.invoke(SOUND, "smoke")
     print(json.dumps({"name": "the sound source", "outcome": bench.record(SOUND).outcome}), flush=True)
 
@@ -54,16 +62,14 @@ def main():
     parser.add_argument("--count", type=int, default=80, help="about how many mutants to make")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="of those, the ones to run")
     options = parser.parse_args()
-    bench = open_bench(parser, options)
-    bench.git("switch", "--create", SOUND, "master")
-    bench.git("am", *sorted(bench.patches.glob("*.patch")))
-    mutants = choose(bench.origin, options.count, options.seed)
+    bench = open_bench(parser, options, [PATCHED_2021])
+    mutants = choose(bench.origin(PATCHED_2021), options.count, options.seed)
     mutants = [mutant for mutant in mutants if not options.only or mutant.name in options.only]
     for mutant in mutants:
-        bench.branch(mutant, SOUND)
+        bench.branch(PATCHED_2021, mutant)
 
-    bench.configure(SOUND, series=[])
-    bench.invoke(SOUND, "build", "--no-smoke", "--repo-hashtag", SOUND)  # which fills the compiler cache
+    bench.configure(SOUND, PATCHED_2021)
+    bench.invoke(SOUND, "build", "--no-smoke")  # which fills the compiler cache
     explained = tomllib.loads(EXPLAINED.read_text())
 
     def report(mutant):

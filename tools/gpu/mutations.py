@@ -26,7 +26,6 @@ TARGETS = (
     ("apex/optimizers/fused_adagrad.py", 2, ("adagrad",)),
     ("apex/optimizers/fused_novograd.py", 3, ("novograd",)),
 )
-GROUPS = {group for *_, groups in TARGETS for group in groups}
 # For each kind, a pattern and what replaces it.
 KINDS = {
     "bounds": {" < ": " <= ", " <= ": " < ", " > ": " >= ", " >= ": " > "},

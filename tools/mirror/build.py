@@ -16,7 +16,7 @@ from typing import TypeVar
 from tools.mirror.cache import MirrorError, locked, write
 from tools.mirror.downloads import pip_setting
 from tools.mirror.history import ARCHIVE, LIVE
-from tools.mirror.index import build_indexes, edition_in, link_tree
+from tools.mirror.index import STABLE, build_indexes, edition_in, link_tree
 from tools.mirror.origins import TORCH_BRANCH, build_origins
 from tools.mirror.pythons import SUPPORTED, installed_pythons
 from tools.mirror.sdk import build_sdk
@@ -105,12 +105,28 @@ pythons = {json.dumps(pythons)}
 
 [indexes.per-family]
 url = "{index}/v2/{{family}}/"
+public = true
 
 [indexes.multi-arch-archive]
 url = "{index}/{ARCHIVE}/"
+public = true
 
 [indexes.multi-arch]
 url = "{index}/{LIVE}/"
+public = true
+
+[indexes.stable]
+url = "{index}/{STABLE}/"
+public = true
+
+# The mirror has nothing at these two. Without them, a cell that no index serves would ask AMD.
+[indexes.stable-archive]
+url = "{index}/stable/{ARCHIVE}/"
+public = true
+
+[indexes.stable-per-family]
+url = "{index}/stable/v2/{{family}}/"
+public = true
 
 [exclude.gfx90a]
 index_url = "{index}/v2/{{family}}/"
