@@ -1,5 +1,6 @@
 """Several projects in one cell: the torch and the siblings that each one needs, and what became of each."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,8 +67,8 @@ def _torch_of(manifest: Manifest) -> str:
     )
 
 
-def record_outcomes(job: Job) -> None:
-    """Tell every manifest of the job's cell how each project ended. The caller holds the cell's lock."""
+def record_outcomes(job: Job, held: Collection[str] | None = None) -> None:
+    """Tell the cell's manifests how each project ended. `held` are the projects whose locks the caller holds."""
     if job.lock.sources_of(job.cell).problem:
         return
     results = {name: _result_of(job, project_named(name)) for name in job.lock.projects}
@@ -75,7 +76,7 @@ def record_outcomes(job: Job) -> None:
         name: _outcome(results[name]) if name in results else _taken_ready_made(job, name)
         for name in job.lock.sources_of(job.cell).projects
     }
-    for result in results.values():
+    for result in (results[name] for name in held or results):
         if result.manifest and result.manifest.projects != outcomes:
             Journal(replace(job, project=result.project), result.manifest).note(projects=outcomes)
 
