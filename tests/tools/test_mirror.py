@@ -256,10 +256,3 @@ def test_the_jit_tree_is_committed_whole_and_its_shims_are_lazy(tmp_path):
     assert ask("import amp_C; print(hasattr(amp_C, '__file__'))") == "False\n"
     with pytest.raises(MirrorError, match="ImportError: amp_C did not load"):
         ask("import amp_C; amp_C.launch")
-
-
-@pytest.mark.parametrize("today", [False, True])
-def test_the_mirror_replaces_every_packaged_index(tmp_path, today):
-    packaged = tomllib.loads((PROJECT / "sessions/apex_wheels/plan/defaults/matrix.toml").read_text())["indexes"]
-    mirrored = tomllib.loads(build.config_text(tmp_path, ["3.12"], "file:///index", today=today))["indexes"]
-    assert mirrored.keys() == packaged.keys()

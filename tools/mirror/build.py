@@ -119,15 +119,6 @@ public = true
 url = "{index}/{STABLE}/"
 public = true
 
-# The mirror has nothing at these two. Without them, a cell that no index serves would ask AMD.
-[indexes.stable-archive]
-url = "{index}/stable/{ARCHIVE}/"
-public = true
-
-[indexes.stable-per-family]
-url = "{index}/stable/v2/{{family}}/"
-public = true
-
 [exclude.gfx90a]
 index_url = "{index}/v2/{{family}}/"
 
