@@ -92,6 +92,8 @@ def write_today_tree(tree: Path, setup_py: Path | None, *, for_nvidia: bool = Fa
     _add_bfloat16(tree / "csrc")
     _add_rms_norm(tree / "csrc")
     _update_optimizers(tree)
+    # As on ROCm, MLP adds its bias with a kernel of its own. Fault: that needs a width that is a multiple of 4.
+    Source.read(tree / "csrc/mlp_cuda.cu").replace("CUBLAS_VERSION >= 11000", "0").write(tree / "csrc")
     shutil.copytree(OWN_FILES, tree, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name, (variable, sources) in OPS.items():
         write_builder(tree, name, f"APEX_BUILD_{variable}", sources, nvidia_only=name in NVIDIA_ONLY)
