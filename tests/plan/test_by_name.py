@@ -114,7 +114,7 @@ def test_the_index_and_its_login_come_from_pips_settings(world, releases, call):
         settings = {"UV_DEFAULT_INDEX": "", "PIP_INDEX_URL": "", "PIP_CONFIG_FILE": world.root / "pip.conf"}
         source = call.json("checkout", "--project", "tiny-ext", env=settings)["tiny_ext"]
         server.shutdown()
-    assert source["repo"] == f"http://127.0.0.1:{server.server_port}/tiny-ext/tiny_ext-1.0.tar.gz"
+    assert source["repo"] == "index:tiny_ext-1.0.tar.gz"
 
 
 def test_the_folders_settings_hold_beside_those_that_the_variable_names(world, releases, call):

@@ -3,16 +3,14 @@
 import invoke
 import pytest
 
-from apex_wheels.cli.planning import Flags, Planner
 from apex_wheels.cli.tasks import trees
 from apex_wheels.plan.config import load_config
 from apex_wheels.plan.folder import snapshot
 from apex_wheels.plan.series import read_patches
-from apex_wheels.records.cell import Cell
 from apex_wheels.records.tree_state import TreeState
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.git_cache import GitCache
-from tests.support.world import APEX_FILES, PYTHON, commit, git, write_files
+from tests.support.world import APEX_FILES, commit, git, write_files
 
 NOTES = APEX_FILES["notes.txt"]
 
@@ -205,32 +203,12 @@ def test_a_commit_made_after_a_killed_update_is_not_lost(world, task):
     assert git(world.tree, "rev-parse", "HEAD") == mine
 
 
-@pytest.mark.parametrize("place", ["apex-2.9", "Apex-Release2.9", "apex-release/2.9", "apex/release2.9"])
-def test_a_patch_in_a_misspelled_folder_is_not_passed_over(tmp_path, place):
-    recipe = load_config(tmp_path).projects["apex"]
-    write_files(tmp_path / "patches" / place, {"1.patch": patch_text((3, "line 3", "three"))})
-    with pytest.raises(UsageError, match=r"1\.patch would never be applied(.|\n)*apex-release2\.9"):
-        read_patches(tmp_path, "apex", recipe, "release/2.9")
-
-
-def test_a_patch_that_is_not_read_or_would_be_misread_is_named(tmp_path, caplog):
+def test_a_patch_that_would_be_misread_is_refused(tmp_path):
     recipe, series = load_config(tmp_path).projects["apex"], tmp_path / "patches" / "apex"
-    write_files(series, dict.fromkeys(["1.patch.txt", "more/2.patch", "3.patch~"], patch_text((3, "line 3", "three"))))
-    assert read_patches(tmp_path, "apex", recipe, "release/2.9") == ()
-    assert [name in caplog.text for name in ("1.patch.txt", "2.patch", "3.patch")] == [True, True, False]
     new_file = "diff --git csrc/x.h csrc/x.h\nnew file mode 100644\n--- /dev/null\n+++ csrc/x.h\n@@ -0,0 +1 @@\n+x\n"
     write_files(series, {"4.patch": new_file})
     with pytest.raises(UsageError, match="without a/ and b/"):
         read_patches(tmp_path, "apex", recipe, "release/2.9")
-
-
-def test_a_prepared_tree_that_lacks_a_newer_patch_is_not_built_in_silence(world, task, caplog):
-    task("patch")
-    write_files(world.home, {"patches/apex/1.patch": patch_text((3, "line 3", "three"))})
-    Planner(Flags(source_dir=str(world.tree)), world.home).lock(
-        [Cell(PYTHON, "release/2.9", "gfx94X-dcgpu")], with_packages=False
-    )
-    assert "without today's apex/1.patch" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["checkout", "committed", "plain folder"])

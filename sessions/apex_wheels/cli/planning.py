@@ -1,5 +1,7 @@
 """From flags to a lock and its jobs, the same way for every task and session."""
 
+import itertools
+import logging
 import os
 import shlex
 import sys
@@ -18,6 +20,7 @@ from apex_wheels.plan.job import Job
 from apex_wheels.plan.matrix import Selection, buildable, exclusion, split_commas
 from apex_wheels.plan.resolve import Resolver
 from apex_wheels.plan.sdist import is_sdist
+from apex_wheels.plan.series import read_patches
 from apex_wheels.plan.torch_sources import configured_source
 from apex_wheels.projects import DEFAULT_PROJECT, project_named, torch_builder
 from apex_wheels.records.cell import Cell
@@ -27,6 +30,8 @@ from apex_wheels.system.model import Stored
 from apex_wheels.system.versions import major_minor
 from apex_wheels.system.workspace import typed_path
 from apex_wheels.toolchains import TOOLCHAINS
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,6 @@ class Planner:
         if (flags.ops or flags.skip_ops) and not any(self.setup.config.projects[name].ops for name in self.projects):
             raise UsageError(f"{', '.join(self.projects)} has no ops to choose.", "Leave out --ops and --skip-ops.")
         self._flags = flags
-        self._named_project = bool(flags.project)
         self._resolver = Resolver(self.setup.config, self.setup.workspace, choice, self.projects)
         self._cells: dict[Cell, None] = {}
 
@@ -127,8 +131,20 @@ class Planner:
         self.setup.workspace.create()
         self._cells |= dict.fromkeys(cells)
         if self.replayed:
-            return self.replayed.only(self._cells)
+            lock = self.replayed.only(self._cells)
+            self._say_what_is_replayed(lock, cells)
+            return lock
         return self._resolver.lock(list(self._cells), with_packages=with_packages)
+
+    def _say_what_is_replayed(self, lock: Lock, cells: Sequence[Cell]) -> None:
+        logger.info("Replaying the lock of %s UTC, with its sources, patches and recipes:", f"{lock.created:%F %R}")
+        for cell in {lock.entry(cell).sources: cell for cell in cells}.values():
+            for name in self.projects:
+                if source := name in lock.projects and lock.sources_of(cell).projects.get(name):
+                    job = self._job(lock, cell, name)
+                    revision = source.version or (source.commit or "a folder")[:12]
+                    patches = f"{len(job.patches)} patches{_unlike_todays_patches(job)}"
+                    logger.info("  %s for %s: %s, %s", name, cell.torch, revision, patches)
 
     def start(self, lock: Lock, cells: Sequence[Cell]) -> list[Job]:
         """The jobs of a build, which is now on record as the last one."""
@@ -141,10 +157,37 @@ class Planner:
         return self.jobs(lock, cells)
 
     def jobs(self, lock: Lock, cells: Sequence[Cell]) -> list[Job]:
-        if self._named_project and (absent := [name for name in self.projects if name not in lock.projects]):
+        if absent := [name for name in self.projects if name not in lock.projects]:
             raise UsageError(f"The lock is for {', '.join(lock.projects)}, not for {', '.join(absent)}.")
-        projects = [project_named(name) for name in lock.projects if name in self.projects or not self._named_project]
-        return [Job(lock, cell, each, self.setup.workspace, self.setup.config) for cell in cells for each in projects]
+        jobs, omissions = [], []
+        for cell, name in itertools.product(cells, lock.projects):
+            if name not in self.projects:
+                continue
+            if reason := lock.left_out(cell, name):
+                omissions.append(f"{name} is left out of {cell.name}: {reason}.")
+            else:
+                jobs.append(self._job(lock, cell, name))
+        if omissions and not jobs:
+            raise UsageError("\n".join(omissions), "That leaves nothing to build. Choose other cells, as with --torch.")
+        for omission in omissions:
+            logger.info("%s", omission)
+        return jobs
+
+    def _job(self, lock: Lock, cell: Cell, project: str) -> Job:
+        return Job(lock, cell, project_named(project), self.setup.workspace, self.setup.config)
+
+
+def _unlike_todays_patches(job: Job) -> str:
+    """The end of a sentence. A runner that has the lock alone needs no patches of its own."""
+    try:
+        today = read_patches(
+            job.workspace.home, job.project.name, job.config.projects[job.project.name], job.cell.torch
+        )
+    except UsageError:
+        return ""
+    locked = {patch.sha256 for patch in job.patches}
+    newer = [f"{patch.series}/{patch.name}" for patch in today if patch.sha256 not in locked]
+    return f"; without today's {', '.join(newer)}. To apply that, lock again" if newer else ""
 
 
 def _usual_projects(flags: Flags, config: Config, replayed: Lock | None) -> Sequence[str]:

@@ -19,8 +19,8 @@ class PatchCheck:
 
 def check_patches(job: Job) -> PatchCheck:
     """Works in a scratch tree, so the one that a person edits is not touched."""
-    if problem := job.lock.sources_of(job.cell).problem:
-        return PatchCheck(job, error=problem.error())
+    if job.problem:
+        return PatchCheck(job, error=job.problem.error())
     with job.workspace.scratch(f"check {job.title}") as scratch:
         try:
             check_out(job, scratch / "tree")

@@ -35,10 +35,10 @@ def _prospect(job: Job, commits: Commits) -> Prospect:
     """As much as could be learnt before the first thing that is missing."""
     found = Prospect(job.cell.name, job.project.name)
     try:
-        if problem := job.lock.sources_of(job.cell).problem:
-            raise problem.error()
         found = replace(found, commit=job.source.commit)
         found = replace(found, style=_style(job, commits))
+        if job.problem:
+            raise job.problem.error()
         packages = job.packages
     except ApexWheelsError as error:
         return replace(found, problem=error.cause, hint=error.hint)

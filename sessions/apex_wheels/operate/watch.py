@@ -11,7 +11,8 @@ from pathlib import Path
 from apex_wheels.plan.config import CONFIG_NAME, Config
 from apex_wheels.plan.editor_files import EDITOR_FILES
 from apex_wheels.plan.folder import require_committed_submodules, snapshot
-from apex_wheels.records.lock import Lock, Source
+from apex_wheels.plan.series import patches_for, refuse_strays
+from apex_wheels.records.lock import Lock, Problem, Source
 from apex_wheels.system import dead_hosts
 from apex_wheels.system.errors import ApexWheelsError, UsageError
 from apex_wheels.system.file_events import stirrings
@@ -20,8 +21,8 @@ from apex_wheels.system.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 _LOGS = ("*.log", "nohup.out")  # as in `| tee build.log`, where each build would start the next
-# The lock was made from these too: the settings, the patches and what the project requires.
-_READ_ONCE = (CONFIG_NAME, "*.patch", "setup.py", "setup.cfg", "pyproject.toml", "requirements*.txt")
+# The lock was made from these too: the settings and what the project requires.
+_READ_ONCE = (CONFIG_NAME, "setup.py", "setup.cfg", "pyproject.toml", "requirements*.txt")
 _SETTLE_SECONDS = 0.3
 
 Snapshots = Mapping[str, Source]  # by project
@@ -34,6 +35,7 @@ def folders_in(lock: Lock) -> Snapshots:
 class Watch:
     def __init__(self, lock: Lock, config: Config, workspace: Workspace) -> None:
         self._lock, self._workspace, self._cache = lock, workspace, config.git_cache(workspace.cache)
+        self._config = config
         self._folders = {name: Path(source.repo) for name, source in folders_in(lock).items()}
         if workspace.root in self._folders.values():
             raise UsageError(
@@ -51,11 +53,26 @@ class Watch:
             yield lock
             saved = self._next_save(folders_in(lock))
             dead_hosts.forget()
-            sources = {
-                key: each if each.problem else each.changed(projects={**each.projects, **saved})
-                for key, each in lock.sources.items()
-            }
-            lock = lock.changed(sources=sources)
+            lock = self._with(saved)
+
+    def _with(self, saved: Snapshots) -> Lock:
+        """The first lock with these snapshots, and with the patches as they are now."""
+        sources = dict(self._lock.sources)
+        for key, branch in {entry.sources: entry.torch for entry in self._lock.cells.values()}.items():
+            if sources[key].problem:
+                continue
+            projects = sources[key].projects | {name: saved[name] for name in saved if name in sources[key].projects}
+            sources[key] = sources[key].changed(projects=projects)
+            try:
+                refuse_strays(self._workspace.home, self._config.series_in_use())
+                patches = {
+                    name: patches_for(self._workspace.home, name, self._lock.recipes[name], branch, projects[name])
+                    for name in sources[key].patches
+                }
+                sources[key] = sources[key].changed(patches=patches)
+            except ApexWheelsError as error:
+                sources[key] = sources[key].changed(problem=Problem.of(error))
+        return self._lock.changed(sources=sources)
 
     def _next_save(self, built: Snapshots) -> Snapshots:
         """Events only say when to look. Contents decide, so the first look finds what was saved during the build."""
@@ -75,7 +92,7 @@ class Watch:
                     logger.info("\nChanged: %s%s", ", ".join(changed[:3]), more)
                     if locked := [path for path in changed if any(map(Path(path).match, _READ_ONCE))]:
                         logger.warning(
-                            "If %s now names other requirements, settings or patches, start the watch again.", locked[0]
+                            "If %s now names other requirements or settings, start the watch again.", locked[0]
                         )
                     return now
                 if said != (said := waiting):

@@ -31,8 +31,6 @@ class Prepared:
 
 def prepare_tree(job: Job, goal: Goal) -> Prepared:
     """The work is done in a scratch copy, so a failure never leaves the person's tree half changed."""
-    if problem := job.lock.sources_of(job.cell).problem:
-        raise problem.error()
     tree = job.workspace.tree(job.project.name, branch_label(job.cell.torch))
     if goal == "hipify" and (not job.toolchain.needs_hipify or job.recipe.hipify == "none"):
         goal = "patch"

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import logging
 import os
 import re
@@ -12,7 +13,8 @@ from typing import Any, Self, TypeVar
 from pydantic import ValidationError, model_validator
 
 from apex_wheels.plan.credentials import borrow_login, restore_urls
-from apex_wheels.plan.series import read_series_file, series_folder
+from apex_wheels.plan.metadata import project_name_of
+from apex_wheels.plan.series import branch_series, read_series_file, series_folder, series_names
 from apex_wheels.projects import PROJECTS, TORCH_PROJECT, project_named
 from apex_wheels.projects.pytorch.triton import TRITON
 from apex_wheels.records.channels import Channels
@@ -106,6 +108,17 @@ class Config(Model):
     @property
     def stable_indexes(self) -> list[Index]:
         return [self.indexes[name] for name in _STABLE if name in self.indexes]
+
+    def series_in_use(self) -> set[str]:
+        """The patch series that some project takes on some branch, or would take with its packaged recipe."""
+        packaged = (read_toml(project.recipe_file)["projects"][project.name] for project in PROJECTS)
+        found = {series for recipe in packaged for series in recipe.get("series", ())}
+        for (name, recipe), branch in itertools.product(self.projects.items(), self.torch):
+            found.update(series_names(name, recipe, branch))
+        for word, branch in itertools.product(self.matrix.projects, self.torch):
+            name = project_name_of(word.partition("==")[0].strip())
+            found.update((name, branch_series(name, branch)))
+        return found
 
     def families_for(self, chips: Collection[str]) -> list[str]:
         """Those whose wheels hold code for all these chips."""
@@ -239,7 +252,7 @@ def _limits_of_series(user: Table, home: Path) -> Table:
         names = recipe.get("series")
         for series in names if isinstance(names, list) else ():
             if folder := series_folder(home, str(series).strip()):
-                found = _merge(found, {"projects": {name: {"smoke": {"limits": read_series_file(folder)["limits"]}}}})
+                found = _merge(found, {"projects": {name: {"smoke": {"limits": read_series_file(folder).limits}}}})
     return found
 
 

@@ -6,7 +6,7 @@ from apex_wheels.plan.config import Config
 from apex_wheels.plan.torch_sources import BuiltTorch, TorchSource, locked_source
 from apex_wheels.projects import Project
 from apex_wheels.records.cell import Cell
-from apex_wheels.records.lock import Lock, Packages, Patch, Source
+from apex_wheels.records.lock import Lock, Packages, Patch, Problem, Source
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.records.result import ResultFolder
 from apex_wheels.records.settings import Build, Family
@@ -37,7 +37,15 @@ class Job:
 
     @property
     def source(self) -> Source:
-        return self.lock.sources_of(self.cell).projects[self.project.name]
+        sources = self.lock.sources_of(self.cell).projects
+        if self.project.name not in sources and self.problem:
+            raise self.problem.error()
+        return sources[self.project.name]
+
+    @property
+    def problem(self) -> Problem | None:
+        """Why this job could not be locked."""
+        return self.lock.problem_of(self.cell, self.project.name)
 
     @property
     def patches(self) -> tuple[Patch, ...]:
@@ -68,7 +76,8 @@ class Job:
 
     @property
     def tools(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.packages.tools, *self.recipe.requires]))
+        asked_for = self.lock.sources_of(self.cell).backend_requires.get(self.project.name, ())
+        return tuple(dict.fromkeys([*self.packages.tools, *self.recipe.requires, *asked_for]))
 
     @property
     def build(self) -> Build:

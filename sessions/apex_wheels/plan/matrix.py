@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from apex_wheels.plan.config import Config, known
 from apex_wheels.plan.torch_sources import configured_source
-from apex_wheels.projects import DEFAULT_PROJECT, Project
+from apex_wheels.projects import DEFAULT_PROJECT, Project, torch_builder
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.settings import branch_name, python_name
 from apex_wheels.system.errors import UsageError
@@ -73,9 +73,11 @@ def _depends_on(config: Config, cell: Cell, index_url: str) -> bool:
 
 
 def buildable(config: Config, cells: Sequence[Cell], *projects: str) -> list[Cell]:
-    """The cells that are excluded for none of the projects, since a set is built whole. Nothing to do is an error."""
-    names = projects or (DEFAULT_PROJECT.name,)
-    reasons = {cell: next(filter(None, (exclusion(config, cell, name) for name in names)), None) for cell in cells}
+    """The cells in which one of the projects is built. Nothing to do is an error."""
+    builder = torch_builder(projects)  # the others stand on its torch
+    names = [builder.name] if builder else projects or [DEFAULT_PROJECT.name]
+    excluded = {cell: [exclusion(config, cell, name) for name in names] for cell in cells}
+    reasons = {cell: found[0] if all(found) else None for cell, found in excluded.items()}
     if wanted := [cell for cell, reason in reasons.items() if reason is None]:
         return wanted
     why = "".join(f"\n  {cell.name}: {reason}" for cell, reason in reasons.items())

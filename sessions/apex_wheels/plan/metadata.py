@@ -3,9 +3,12 @@
 import configparser
 import contextlib
 import email
+import posixpath
 import re
 import tomllib
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -30,21 +33,67 @@ def project_name_of(distribution: str) -> str:
     return canonicalize_name(distribution).replace("-", "_")
 
 
-def work_out_recipe(read: ReadFile, address: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class ProjectFiles:
+    """The files in which a project describes itself."""
+
+    read: ReadFile
+    address: str  # for messages
+
+    def below(self, subdirectory: str | None) -> "ProjectFiles":
+        return ProjectFiles(lambda name: self.read(posixpath.join(subdirectory or "", name)), self.address)
+
+    def text(self, name: str) -> str:
+        return (self.read(name) or b"").decode("utf-8-sig", errors="replace")
+
+    @cached_property
+    def script(self) -> SetupScript:
+        return SetupScript(self.read("setup.py") or b"")
+
+    @cached_property
+    def setup_cfg(self) -> configparser.ConfigParser:
+        parser = configparser.ConfigParser(interpolation=None)
+        with contextlib.suppress(configparser.Error):  # setuptools will say what is wrong with it
+            parser.read_string(self.text("setup.cfg"))
+        return parser
+
+    def lookup(self, *keys: str) -> Any:
+        """A value of pyproject.toml, or None."""
+        try:
+            value: Any = tomllib.loads(self.text("pyproject.toml"))
+        except ValueError as error:
+            raise UsageError(f"The pyproject.toml of {self.address} is not valid TOML: {error}.") from None
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    @property
+    def backend_must_be_asked(self) -> bool:
+        """Whether only running it tells what else it needs. setuptools asks for what `setup_requires` says."""
+        backend = str(self.lookup("build-system", "build-backend") or "setuptools.build_meta")
+        return not backend.startswith("setuptools.build_meta") or self.script.computes("setup_requires")
+
+
+def work_out_recipe(read: ReadFile, address: str, subdirectory: str | None = None) -> dict[str, Any]:
     """All of a recipe but its source."""
+    files = ProjectFiles(read, address).below(subdirectory)
+    read, script, setup_cfg = files.read, files.script, files.setup_cfg
     if read("setup.py") is None and read("pyproject.toml") is None:
-        raise UsageError(f"{address} holds no setup.py or pyproject.toml at its root.")
-    script, pyproject, setup_cfg = SetupScript(read("setup.py") or b""), _pyproject(read, address), _setup_cfg(read)
+        raise UsageError(
+            f"{address} holds no setup.py or pyproject.toml {f'in {subdirectory}' if subdirectory else 'at its root'}.",
+            "If the project lies in a folder of it, add #subdirectory=FOLDER.",
+        )
+    last_part = re.split(r"[/:]", (subdirectory or address).rstrip("/"))[-1]
     names = (
-        _lookup(pyproject, "project", "name"),
-        email.message_from_bytes(read("PKG-INFO") or b"")["Name"],
+        files.lookup("project", "name"),
+        email.message_from_string(files.text("PKG-INFO"))["Name"],
         script.argument("name"),
         setup_cfg.get("metadata", "name", fallback=None),
-        re.split(r"[/:]", address.rstrip("/"))[-1].removesuffix(".git"),  # the build finds out if this is wrong
+        last_part.removesuffix(".git"),  # the build finds out if this is wrong
     )
     distribution = next(name for name in names if name and isinstance(name, str))
     declared = (
-        _lookup(pyproject, "build-system", "requires"),
+        files.lookup("build-system", "requires"),
         script.argument("setup_requires"),
         setup_cfg.get("options", "setup_requires", fallback="").splitlines(),
         [_PACKAGE_OF_MODULE[module] for module in sorted(script.imports & _PACKAGE_OF_MODULE.keys())],
@@ -60,7 +109,7 @@ def work_out_recipe(read: ReadFile, address: str) -> dict[str, Any]:
         "env": script.switches,
         "smoke": {"imports": [package] if has_package else []},
     }
-    if "setuptools-scm" in requires:  # a build's tree has no tags
+    if requires.keys() & {"setuptools-scm", "hatch-vcs"}:  # which would take our patches for a later version
         recipe["version_variables"] = [SCM_VARIABLE]
     return recipe
 
@@ -76,21 +125,3 @@ def _requirements(lines: list[object], address: str) -> dict[str, str]:
         if name not in _FROM_THE_CELL and (name not in found or ";" in line):
             found[line if name in found else name] = line  # one for each Python, perhaps
     return found
-
-
-def _pyproject(read: ReadFile, address: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads((read("pyproject.toml") or b"").decode("utf-8-sig"))
-    except ValueError as error:
-        raise UsageError(f"The pyproject.toml of {address} is not valid TOML: {error}.") from None
-
-
-def _setup_cfg(read: ReadFile) -> configparser.ConfigParser:
-    parser = configparser.ConfigParser(interpolation=None)
-    with contextlib.suppress(configparser.Error, ValueError):  # setuptools will say what is wrong with it
-        parser.read_string((read("setup.cfg") or b"").decode("utf-8-sig"))
-    return parser
-
-
-def _lookup(document: dict[str, Any], table: str, key: str) -> object:
-    return document[table].get(key) if isinstance(document.get(table), dict) else None

@@ -3,12 +3,11 @@
 from packaging.version import Version
 
 from apex_wheels.plan.config import Config
-from apex_wheels.plan.sdist import sdist_source
+from apex_wheels.plan.sdist import ON_INDEX, sdist_source
 from apex_wheels.records.lock import Source
-from apex_wheels.system.errors import NotReady, StageFailed, UpstreamError, UsageError
+from apex_wheels.system.errors import NotReady, StageFailed, UsageError
 from apex_wheels.system.git_cache import GitCache
-from apex_wheels.system.simple_index import IndexFile, SimpleIndex
-from apex_wheels.system.uv import named_default_index
+from apex_wheels.system.simple_index import IndexFile, files_on_default_index
 
 _VERSIONS_SHOWN = 5
 
@@ -28,21 +27,14 @@ def released_source(config: Config, cache: GitCache, name: str, version: str | N
             f"The default index gives {file.filename} the SHA-256 {file.sha256}, but {sha256} is expected.",
             "If you trust this file, change `sha256` in the recipe.",
         )
-    source = sdist_source(file.url, sha256 or file.sha256, cache)
+    source = sdist_source(ON_INDEX + file.filename, sha256 or file.sha256, cache)
     return source.changed(chosen_by="pin" if version else "branch", version=str(file.version))
 
 
 def _sdists_of(config: Config, name: str, version: Version | None) -> list[IndexFile]:
-    from pypi_simple import PYPI_SIMPLE_ENDPOINT
-
-    index = SimpleIndex(named_default_index() or PYPI_SIMPLE_ENDPOINT, config.environment.patience_seconds)
-    try:
-        files = index.files(name)
-    except UpstreamError as error:
-        hint = "Check the network, and the index's address and login in pip's or uv's settings."
-        raise type(error)(error.cause, hint) from None
+    files = files_on_default_index(name, config.environment.patience_seconds)
     if not files:
-        raise UnknownProject(f"The default index, {index.url}, has no project {name}.")
+        raise UnknownProject(f"The default index has no project {name}.")
     # As for pip, only an exact version takes a yanked file, and a prerelease is the last resort.
     offered = {file.version for file in files if not file.yanked}
     wanted = version or max(offered, key=lambda each: (not each.is_prerelease, each), default=None)

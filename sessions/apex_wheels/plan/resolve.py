@@ -3,24 +3,24 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from apex_wheels.plan.commits import Commits, SourceChoice, this_tool
 from apex_wheels.plan.config import Config
-from apex_wheels.plan.runtime_requirements import runtime_requirements
-from apex_wheels.plan.series import read_patches
+from apex_wheels.plan.matrix import exclusion
+from apex_wheels.plan.metadata import ProjectFiles
+from apex_wheels.plan.project_needs import ProjectNeeds, needs_of
+from apex_wheels.plan.series import patches_for, refuse_strays
 from apex_wheels.plan.torch_sources import BeingPublished, LockRequest, lock_packages
 from apex_wheels.projects import TORCH_PROJECT, project_named, torch_builder
 from apex_wheels.projects.pytorch.triton import TRITON, find_triton_pin
 from apex_wheels.records.cell import Cell
-from apex_wheels.records.lock import Lock, LockedCell, Packages, Patch, Problem, Source, Sources
+from apex_wheels.records.lock import Lock, LockedCell, Packages, Problem, Source, Sources
 from apex_wheels.records.recipe import build_order
-from apex_wheels.records.tree_state import TreeState
 from apex_wheels.system import dead_hosts
 from apex_wheels.system.errors import ApexWheelsError, NotReady, UpstreamError, UsageError
 from apex_wheels.system.memo import Memo
@@ -31,6 +31,29 @@ from apex_wheels.toolchains import Toolchain
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 30
 _HOST_COMPILER = Path(__file__).with_name("host_compiler.toml")
+# What a project's build backend asks for, in a cell of this lock. None: this machine cannot run that cell.
+AskBackend = Callable[[Lock, Cell, str], Sequence[str] | None]
+
+
+@dataclass
+class _Settled:
+    """What has been found for one cell."""
+
+    sources: Sources = field(default_factory=Sources)
+    packages: Packages | None = None
+    error: ApexWheelsError | None = None  # stops every project
+    errors: dict[str, ApexWheelsError] = field(default_factory=dict)  # by project
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def passing_trouble(self) -> ApexWheelsError | None:
+        """One that waiting may end."""
+        return next((error for error in (self.error, *self.errors.values()) if error and _may_pass(error)), None)
+
+
+def _may_pass(error: ApexWheelsError) -> bool:
+    """An upstream that answers, and lacks something that is not on its way, will still lack it later."""
+    return isinstance(error, BeingPublished) or (isinstance(error, UpstreamError) and not isinstance(error, NotReady))
 
 
 class Resolver:
@@ -44,48 +67,139 @@ class Resolver:
         self.created = datetime.now(UTC)  # not rounded: it is compared with the times of uploads and builds
         self._builds_torch = bool(torch_builder(self.projects))
         self._memo = Memo()
-        self._settled: dict[Cell, tuple[Sources, Packages | None, Problem | None]] = {}
+        self._settled: dict[Cell, _Settled] = {}
+        self._found: dict[tuple[str, str], Source] = {}  # by key of Lock.sources and project; it outlasts a wait
+        self._answers: dict[tuple[str, str], Sequence[str] | ApexWheelsError] = {}  # of backends, by the same keys
 
-    def lock(self, cells: Sequence[Cell], *, with_packages: bool = True) -> Lock:
-        """A cell whose upstream is broken is marked so, and the others go on."""
+    def lock(self, cells: Sequence[Cell], *, with_packages: bool = True, ask: AskBackend | None = None) -> Lock:
+        """A cell or a project whose upstream is broken is marked so, and the others go on."""
         patience = self.config.environment.wait_seconds
-        deadline, new = time.monotonic() + patience, [cell for cell in cells if cell not in self._settled]
-        waiting = self._settle(new, with_packages, may_wait=patience > 0)
-        while waiting:
+        deadline = time.monotonic() + patience
+        new = [cell for cell in cells if cell not in self._settled]
+        waiting = new
+        while True:
+            may_wait = time.monotonic() < deadline
+            self._settled |= {cell: self._settle(cell, with_packages, may_wait) for cell in waiting}
+            waiting = [cell for cell in waiting if may_wait and self._settled[cell].passing_trouble]
+            if not waiting:
+                break
             left = max(deadline - time.monotonic(), 0)
-            reason = next(iter(waiting.values())).cause
+            reason = str(self._settled[waiting[0]].passing_trouble).partition("\n")[0]
             logger.info("%d cells wait for their upstream, for up to %.0f s more. %s", len(waiting), left, reason)
             time.sleep(min(left, _POLL_SECONDS, patience / 4))
             self._memo = Memo()
             dead_hosts.forget()
-            waiting = self._settle(list(waiting), with_packages, may_wait=time.monotonic() < deadline)
+        if ask and with_packages and self._ask_backends(new, ask):
+            self._settled |= {cell: self._settle(cell, with_packages, may_wait=False) for cell in new}
         self._mention_older_versions(new)
         return self._assemble(cells)
 
-    def _settle(self, cells: Sequence[Cell], with_packages: bool, may_wait: bool) -> dict[Cell, ApexWheelsError]:
-        """Resolve these cells; return the ones that waiting may help, each with its trouble."""
-        waiting = {}
+    def _settle(self, cell: Cell, with_packages: bool, may_wait: bool) -> _Settled:
+        settled = _Settled()
+        for project in self.projects:
+            if reason := exclusion(self.config, cell, project):
+                settled.left_out[project] = reason
+        try:
+            settled.sources, errors = self._memo(("sources", self._sources_key(cell)), lambda: self._sources(cell))
+        except ApexWheelsError as error:
+            return _Settled(Sources(problem=Problem.of(error)), error=error)
+        settled.errors = {project: error for project, error in errors.items() if project not in settled.left_out}
+        try:
+            if with_packages and self._still_wanted(settled):
+                self._settle_packages(cell, settled, may_wait)
+        except ApexWheelsError as error:
+            settled.error = error
+        if settled.errors and not self._still_wanted(settled):
+            settled.error = settled.error or next(iter(settled.errors.values()))
+        return settled
+
+    def _still_wanted(self, settled: _Settled) -> list[str]:
+        return [name for name in self.projects if name not in settled.errors and name not in settled.left_out]
+
+    def _settle_packages(self, cell: Cell, settled: _Settled, may_wait: bool) -> None:
+        """One set for all the projects. If there is none, they are added one by one, to find those at fault."""
+        siblings = [self.config.projects[name].distribution for name in self.projects]
+        needs: dict[str, ProjectNeeds] = {}
+
+        def packages_for(lines: Callable[[], Sequence[str]]) -> Packages:
+            cache, triton = self.workspace.cache, settled.sources.triton
+            request = LockRequest(
+                self.config, cache, self._memo, cell, may_wait, lines, siblings, self._builds_torch, triton
+            )
+            return lock_packages(request)
+
+        def all_lines() -> list[str]:
+            """Only a source of torch that installs packages calls this, so no other reads the projects' files."""
+            for name in self._still_wanted(settled):
+                try:
+                    needs[name] = self._needs(cell, settled.sources, name)
+                except ApexWheelsError as error:
+                    settled.errors[name] = error
+            return [line for each in needs.values() for line in (*each.certain, *each.likely)]
+
+        try:
+            settled.packages = packages_for(all_lines)
+        except ApexWheelsError as error:
+            if _may_pass(error) or (len(needs) < 2 and not any(each.likely for each in needs.values())):
+                raise
+            agreed: list[str] = []
+            settled.packages = packages_for(list)
+            for name, each in needs.items():
+                for lines in ([*agreed, *each.certain, *each.likely], [*agreed, *each.certain]):
+                    try:
+                        settled.packages, agreed = packages_for(lines.copy), lines
+                        break
+                    except ApexWheelsError as own_error:
+                        failure = own_error
+                else:
+                    settled.errors[name] = failure
+        if not settled.packages.from_source:
+            for name, each in needs.items():
+                if reason := each.objection_to(settled.packages.torch, cell.python):
+                    settled.left_out[name] = reason
+
+    def _needs(self, cell: Cell, sources: Sources, project: str) -> ProjectNeeds:
+        recipes = [self.config.projects[name] for name in self.projects]
+        asked_for = sources.backend_requires.get(project, ())
+
+        def read() -> ProjectNeeds:
+            files, patches = self._files(project, sources.projects[project]), sources.patches[project]
+            return needs_of(project, self.config.projects[project], files, patches, asked_for, recipes)
+
+        return self._memo(("needs", self._sources_key(cell), project, *asked_for), read)
+
+    def _files(self, project: str, source: Source) -> ProjectFiles:
+        files = ProjectFiles(partial(self._commits.read, source), source.repo)
+        return files.below(self.config.projects[project].subdirectory)
+
+    def _ask_backends(self, cells: Sequence[Cell], ask: AskBackend) -> bool:
+        """Each in the first cell that can run it. Returns whether the cells must be settled again."""
+        answered = False
         for cell in cells:
-            earlier = self._settled.get(cell)
-            sources = earlier[0] if earlier and not earlier[0].problem else None
-            try:
-                sources = sources or self._sources(cell)
-                found = self._packages(cell, sources, may_wait) if with_packages else None
-                self._settled[cell] = sources, found, None
-            except ApexWheelsError as error:
-                problem = Problem.of(error)
-                self._settled[cell] = (sources, None, problem) if sources else (Sources(problem=problem), None, None)
-                # An upstream that answers, and lacks something that is not on its way, will still lack it later.
-                unreachable = isinstance(error, UpstreamError) and not isinstance(error, NotReady)
-                if may_wait and (unreachable or isinstance(error, BeingPublished)):
-                    waiting[cell] = error
-        return waiting
+            settled, key = self._settled[cell], self._sources_key(cell)
+            # A torch that the run builds is not there to be imported yet, and an installed one gets no packages.
+            if not settled.packages or settled.packages.from_source or settled.packages.installed:
+                continue
+            for project in self._still_wanted(settled):
+                files = self._files(project, settled.sources.projects[project])
+                if (key, project) in self._answers or not files.backend_must_be_asked:
+                    continue
+                try:
+                    answer = ask(self._assemble([cell]), cell, project)
+                except ApexWheelsError as error:
+                    self._answers[key, project], answered = error, True
+                    continue
+                if answer is not None:
+                    self._answers[key, project], answered = answer, answered or bool(answer)
+            if answered:
+                self._memo.forget(("sources", key))
+        return answered
 
     def _mention_older_versions(self, cells: Sequence[Cell]) -> None:
         """One line for each branch, as a whole matrix may have a hundred such cells."""
         notes: dict[str, list[str]] = defaultdict(list)
         for cell in cells:
-            if (found := self._settled[cell][1]) and found.note:
+            if (found := self._settled[cell].packages) and found.note:
                 notes[cell.torch].append(f"{cell.name}: {found.note}")
         for first, *others in notes.values():
             more = f" `doctor --upstream` lists the branch's other such cells ({len(others)})." if others else ""
@@ -94,21 +208,21 @@ class Resolver:
     def _assemble(self, cells: Sequence[Cell]) -> Lock:
         all_sources, all_packages, entries = {}, {}, {}
         for cell in cells:
-            sources, found, problem = self._settled[cell]
-            toolchain = self._toolchain(cell)
-            sources_key = cell.torch if toolchain.primary else f"{cell.torch}+{toolchain.name}"
-            all_sources[sources_key] = sources
+            settled = self._settled[cell]
+            all_sources[self._sources_key(cell)] = settled.sources
             key = None
-            if found:
+            if found := settled.packages:
                 key = f"torch-{found.torch}-{fingerprint(found.model_dump())[:8]}"
                 all_packages[key] = found
             entries[cell.name] = LockedCell(
                 python=cell.python,
                 torch=cell.torch,
                 gfx=cell.gfx,
-                sources=sources_key,
+                sources=self._sources_key(cell),
                 packages=key,
-                problem=problem,
+                problem=Problem.of(settled.error) if settled.error and not settled.sources.problem else None,
+                problems={project: Problem.of(error) for project, error in settled.errors.items()},
+                left_out=settled.left_out,
             )
         tool, tool_version = self._memo("tool", this_tool)
         return Lock(
@@ -128,57 +242,44 @@ class Resolver:
     def _toolchain(self, cell: Cell) -> Toolchain:
         return self.config.families[cell.gfx].toolchain
 
-    def _sources(self, cell: Cell) -> Sources:
-        return self._memo(("sources", cell.torch, self._toolchain(cell)), lambda: self._find_sources(cell))
+    def _sources_key(self, cell: Cell) -> str:
+        toolchain = self._toolchain(cell)
+        return cell.torch if toolchain.primary else f"{cell.torch}+{toolchain.name}"
 
     @property
     def _commits(self) -> Commits:
         return Commits(self.config, self.config.git_cache(self.workspace.cache), self.choice, self._memo)
 
-    def _find_sources(self, cell: Cell) -> Sources:
-        commits, toolchain = self._commits, self._toolchain(cell)
-        if self._builds_torch:
-            if not toolchain.primary:
-                raise UsageError(f"torch is built from source only for AMD GPUs, not for {cell.gfx}.")
-            commits.built_torch = commits.of(TORCH_PROJECT.name, cell.torch, toolchain)
-        found = {project: commits.of(project, cell.torch, toolchain) for project in self.projects}
-        patches = {project: self._patches(project, cell.torch, found[project]) for project in self.projects}
+    def _sources(self, cell: Cell) -> tuple[Sources, dict[str, ApexWheelsError]]:
+        """With the errors of single projects. It fails only if that leaves nothing to build."""
+        commits, toolchain, key = self._commits, self._toolchain(cell), self._sources_key(cell)
+        if self._builds_torch and not toolchain.primary:
+            raise UsageError(f"torch is built from source only for AMD GPUs, not for {cell.gfx}.")
+        refuse_strays(self.workspace.home, self.config.series_in_use())
+        found, patches, asked_for, errors = {}, {}, {}, {}
+        for project in self.projects:
+            recipe, answer = self.config.projects[project], self._answers.get((key, project), ())
+            try:
+                source = self._found.get((key, project)) or commits.of(project, cell.torch, toolchain)
+                patches[project] = patches_for(self.workspace.home, project, recipe, cell.torch, source)
+            except ApexWheelsError as error:
+                if project_named(project).provides_torch:
+                    raise
+                errors[project] = error
+                continue
+            found[project] = self._found[key, project] = source
+            if project_named(project).provides_torch:
+                commits.built_torch = source
+            if isinstance(answer, ApexWheelsError):
+                errors[project] = answer
+            elif answer:
+                asked_for[project] = tuple(answer)
+        if not found and len(errors) == 1:
+            raise errors.popitem()[1]
         torch = commits.pytorch(cell.torch, needed=False)
-        sources = Sources(projects={TORCH_PROJECT.name: torch, **found}, patches=patches)
+        sources = Sources(projects={TORCH_PROJECT.name: torch, **found}, patches=patches, backend_requires=asked_for)
         origin = self._builds_torch and self.config.projects[TORCH_PROJECT.name].triton_origin
         if origin and (triton := find_triton_pin(lambda name: commits.read(torch, name))):
             pinned = Source(repo=origin, commit=triton.commit, chosen_by="pin")
-            return sources.changed(projects={**sources.projects, TRITON: pinned}, triton_version=triton.version)
-        return sources
-
-    def _patches(self, project: str, branch: str, source: Source) -> tuple[Patch, ...]:
-        state = TreeState.of(Path(source.repo)) if source.chosen_by == "folder" else None
-        patches = read_patches(self.workspace.home, project, self.config.projects[project], branch)
-        if state is None or state.patches is None:
-            return patches
-        held = {patch.sha256 for patch in state.patches}  # a prepared tree has them as commits already
-        if newer := [f"{patch.series}/{patch.name}" for patch in patches if patch.sha256 not in held]:
-            logger.warning(
-                "%s was prepared without today's %s, so this build does not apply that", source.repo, ", ".join(newer)
-            )
-        return ()
-
-    def _packages(self, cell: Cell, sources: Sources, may_wait: bool) -> Packages:
-        def needs() -> list[str]:
-            return self._memo(("needs", cell.torch, self._toolchain(cell)), lambda: self._needs(sources))
-
-        cache, triton = self.workspace.cache, sources.triton
-        return lock_packages(
-            LockRequest(self.config, cache, self._memo, cell, may_wait, needs, self._builds_torch, triton)
-        )
-
-    def _needs(self, sources: Sources) -> list[str]:
-        """Locked together, though each is installed only for its own project's build or test."""
-        built = {canonicalize_name(self.config.projects[name].distribution) for name in self.projects}
-        lines: list[str] = []
-        for name in self.projects:
-            recipe, read = self.config.projects[name], partial(self._commits.read, sources.projects[name])
-            to_run = runtime_requirements(read, project_named(name).requirements_file)
-            lines += [*recipe.requires, *recipe.smoke.requirements]
-            lines += [str(each) for each in to_run if canonicalize_name(each.name) not in built]
-        return list(dict.fromkeys(lines))
+            sources = sources.changed(projects={**sources.projects, TRITON: pinned}, triton_version=triton.version)
+        return sources, errors

@@ -1,28 +1,60 @@
 """What a tree's wheel will require, as far as can be told without running its setup.py."""
 
 import contextlib
+import email
 import re
-import tomllib
-from collections.abc import Callable
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from apex_wheels.plan.setup_script import SetupScript
+from apex_wheels.plan.metadata import ProjectFiles, project_name_of
+
+_REQUIREMENTS_FILE = re.compile(r"(\w[\w-]*/)*(requirements|runtime|install)\.txt")
 
 
-def runtime_requirements(read: Callable[[str], bytes | None], requirements_file: str | None) -> list[Requirement]:
-    """`read` gives a file of the tree. What cannot be understood is left for the build to complain of."""
+@dataclass(frozen=True)
+class RuntimeRequirements:
+    lines: tuple[Requirement, ...] = ()
+    certain: bool = True  # False: setup.py works them out, and these are what it is likely to say
 
-    def text(name: str) -> str:
-        return (read(name) or b"").decode("utf-8-sig", errors="replace")
 
-    lines = re.sub(r"(?m)(^|\s)#.*", "", text(requirements_file)).splitlines() if requirements_file else []
-    with contextlib.suppress(tomllib.TOMLDecodeError, KeyError, TypeError):
-        lines += tomllib.loads(text("pyproject.toml"))["project"]["dependencies"]
-    if isinstance(stated := SetupScript(read("setup.py") or b"").argument("install_requires"), list | tuple):
-        lines += stated
+def runtime_requirements(files: ProjectFiles, distribution: str, requirements_file: str | None) -> RuntimeRequirements:
+    """What cannot be understood is left for the build to complain of."""
+    dynamic = files.lookup("tool", "setuptools", "dynamic", "dependencies", "file")
+    named = [dynamic] if isinstance(dynamic, str) else dynamic if isinstance(dynamic, list) else []
+    in_cfg = files.setup_cfg.get("options", "install_requires", fallback="").strip()
+    named += in_cfg.removeprefix("file:").split(",") if in_cfg.startswith("file:") else []
+    in_script = files.script.argument("install_requires")
+    stated = [
+        *_lines_in(files.lookup("project", "dependencies")),
+        *_lines_in(in_script),
+        *_lines_in(in_cfg),
+        *(line for name in filter(None, [requirements_file, *named]) for line in _lines_in(files.text(name.strip()))),
+    ]
+    if stated or not files.script.computes("install_requires"):
+        return RuntimeRequirements(_parsed(stated))
+    return RuntimeRequirements(_parsed(_likely_lines(files, distribution)), certain=False)
+
+
+def _likely_lines(files: ProjectFiles, distribution: str) -> list[str]:
+    """What setup.py said when the sdist was made, or else the files that it seems to read."""
+    if in_metadata := email.message_from_string(files.text("PKG-INFO")).get_all("Requires-Dist"):
+        return in_metadata
+    in_egg = files.text(f"{project_name_of(distribution)}.egg-info/requires.txt").partition("\n[")[0]
+    mentioned = sorted(filter(_REQUIREMENTS_FILE.fullmatch, files.script.strings))
+    return _lines_in(in_egg) or [line for name in mentioned for line in _lines_in(files.text(name))]
+
+
+def _lines_in(value: object) -> list[str]:
+    if isinstance(value, str):
+        return re.sub(r"(?m)(^|\s)#.*", "", value).splitlines()
+    return [str(line) for line in value] if isinstance(value, list | tuple) else []
+
+
+def _parsed(lines: Iterable[str]) -> tuple[Requirement, ...]:
     found = []
     for line in lines:
         with contextlib.suppress(InvalidRequirement):
-            found.append(Requirement(str(line).strip()))
-    return found
+            found.append(Requirement(line.strip()))
+    return tuple(found)

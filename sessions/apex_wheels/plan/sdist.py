@@ -14,13 +14,17 @@ from typing import IO
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from packaging.utils import parse_sdist_filename
+
 from apex_wheels.records.lock import Source
 from apex_wheels.system.errors import StageFailed, UpstreamError, UsageError
 from apex_wheels.system.git import git
 from apex_wheels.system.git_cache import GitCache, Repository, kept_ref
+from apex_wheels.system.simple_index import files_on_default_index
 from apex_wheels.system.uv import certificates
 from apex_wheels.system.workspace import sha256_of, write_atomic
 
+ON_INDEX = "index:"  # and then a file's name. Each machine takes it from its own default index
 MAX_BYTES = 4 * 2**30  # packed or unpacked
 MAX_FILES = 200_000
 _NO_CONVERSIONS = b"* -text -filter -ident -working-tree-encoding\n"
@@ -64,6 +68,8 @@ def import_sdist(repository: Repository, sha256: str | None) -> tuple[str, str]:
 
 def _obtain(repository: Repository, download: Path) -> Path:
     address = repository.url
+    if address.startswith(ON_INDEX):
+        address = _address_on_index(address.removeprefix(ON_INDEX), repository.cache.patience_seconds)
     if not address.lower().startswith(("http://", "https://")):
         path = Path(url2pathname(urlsplit(address).path) if address.startswith("file:") else address)
         if not path.is_file():
@@ -84,6 +90,13 @@ def _obtain(repository: Repository, download: Path) -> Path:
     except requests.RequestException as error:
         raise UpstreamError(f"Cannot download {address}:\n{error}", "Check the address and the network.") from None
     return download
+
+
+def _address_on_index(filename: str, patience_seconds: int) -> str:
+    files = files_on_default_index(parse_sdist_filename(filename)[0], patience_seconds)
+    if listed := [file.url for file in files if file.filename == filename]:
+        return listed[0]
+    raise UpstreamError(f"The default index does not have {filename}.", "Check pip's or uv's settings, or lock again.")
 
 
 def _unpack(file: Path, folder: Path, address: str) -> Path:

@@ -2,24 +2,39 @@
 
 import base64
 import codecs
-import logging
+import difflib
+import os
 import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pydantic import Field, ValidationError
+
+from apex_wheels.plan.editor_files import EDITOR_FILES
+from apex_wheels.plan.hunks import read_hunks
 from apex_wheels.records.cell import branch_label
-from apex_wheels.records.lock import Patch
+from apex_wheels.records.lock import Patch, Source
 from apex_wheels.records.recipe import Recipe
-from apex_wheels.system.errors import UsageError
-from apex_wheels.system.model import read_toml
+from apex_wheels.records.tree_state import TreeState
+from apex_wheels.system.errors import StageFailed, UsageError
+from apex_wheels.system.model import Model, describe, read_toml
 from apex_wheels.system.workspace import PACKAGE
 
-logger = logging.getLogger(__name__)
 MAX_PATCH_BYTES = 8 * 2**20
 SERIES_FILE = "series.toml"
+_NO_PATCHES = (*EDITOR_FILES, ".*", "*.orig", "*.rej", "*.bak", "*.md", "*.rst", "*:Zone.Identifier")
+_START_OF_DIFF = re.compile(rb"^(diff --git |--- .*\n\+\+\+ .*\n@@ )", re.MULTILINE)
 # The old and new names of a file that is added by a patch which git did not write.
 _ADDED_BY_PLAIN_DIFF = re.compile(
     rb"^(?!index |new file mode ).*\n--- (.*)\n\+\+\+ ([^\t\n]*).*\n@@ -0,0 ", re.MULTILINE
 )
+
+
+class SeriesSettings(Model):
+    only_for: dict[str, str] = Field(default_factory=dict)  # path -> git blob id in the unpatched tree
+    limits: dict[str, str] = Field(default_factory=dict)
+    optional: bool = False  # it is no mistake that no recipe of the settings takes it
 
 
 def own_patches(home: Path) -> Path:
@@ -34,22 +49,43 @@ def series_names(project: str, recipe: Recipe, branch: str) -> list[str]:
     return list(dict.fromkeys([*recipe.series, project, branch_series(project, branch)]))
 
 
+def _packaged_patches() -> Path:
+    return PACKAGE / "patches" if (PACKAGE / "patches").is_dir() else PACKAGE.parents[1] / "patches"
+
+
 def series_folder(home: Path, series: str) -> Path | None:
-    """The user's own series hides a packaged one of the same name."""
-    packaged = PACKAGE / "patches" if (PACKAGE / "patches").is_dir() else PACKAGE.parents[1] / "patches"
-    return next((root / series for root in (own_patches(home), packaged) if (root / series).is_dir()), None)
+    """The user's own series takes the place of a packaged one of the same name."""
+    return next((root / series for root in (own_patches(home), _packaged_patches()) if (root / series).is_dir()), None)
+
+
+def patches_for(home: Path, project: str, recipe: Recipe, branch: str, source: Source) -> tuple[Patch, ...]:
+    """Those that the source still lacks. A tree from `invoke patch` has some as commits already."""
+    patches = read_patches(home, project, recipe, branch)
+    state = TreeState.of(Path(source.repo)) if source.chosen_by == "folder" else None
+    if state is None or state.patches is None:
+        return patches
+    current, held = {patch.sha256 for patch in patches}, {patch.sha256 for patch in state.patches}
+    if outdated := [f"{patch.series}/{patch.name}" for patch in state.patches if patch.sha256 not in current]:
+        raise StageFailed(
+            f"{source.repo} holds patches that have changed since, or are not for {branch}: {', '.join(outdated)}.",
+            "Run `invoke patch` to bring it up to date, after `invoke save-patches` if it has commits of yours.",
+        )
+    begun = {patch.series for patch in state.patches}  # these have changed the files that `only_for` names
+    newer = (patch for patch in patches if patch.sha256 not in held)
+    return tuple(patch.changed(only_for={}) if patch.series in begun else patch for patch in newer)
 
 
 def read_patches(home: Path, project: str, recipe: Recipe, branch: str) -> tuple[Patch, ...]:
     patches: list[Patch] = []
-    names = series_names(project, recipe, branch)
-    _check_for_strays(own_patches(home), names)
-    for series in names:
+    for series in series_names(project, recipe, branch):
         if folder := series_folder(home, series):
-            only_for = {name: blob.strip().lower() for name, blob in read_series_file(folder)["only_for"].items()}
-            nested = sorted(filter(Path.is_dir, folder.rglob("*"))) if recipe.submodules else []
-            files = [path for place in (folder, *nested) for path in patch_files(place)]
-            _warn_of_unread(folder, files)
+            only_for = {name: blob.strip().lower() for name, blob in read_series_file(folder).only_for.items()}
+            places = _folders_in(folder) if recipe.submodules else [folder]
+            files = [path for place in places for path in patch_files(place)]
+            if unread := sorted(set(_all_patches_in(folder)) - set(files)):
+                hint = f"Only the *.patch and *.diff files directly in {folder} are. Rename it, or move it."
+                raise UsageError(f"{unread[0]} would never be applied.", hint)
+            _refuse_hiding(folder, _packaged_patches() / series)
             for path in files:
                 name = path.relative_to(folder).as_posix()
                 content = base64.b64encode(_as_git_wrote_it(path)).decode()
@@ -59,26 +95,63 @@ def read_patches(home: Path, project: str, recipe: Recipe, branch: str) -> tuple
     return tuple(patches)
 
 
-def _check_for_strays(root: Path, names: list[str]) -> None:
-    """A series is optional, so one under a near miss of its name would be passed over without a word."""
-
-    def gist(name: str) -> str:
-        return re.sub(r"release|[\W_]", "", name.lower())
-
-    meant = {gist(name): name for name in names}
-    for folder in filter(Path.is_dir, (*root.glob("*"), *root.glob("*/*"))):
-        name = folder.relative_to(root).as_posix()
-        if name not in names and gist(name) in meant and (files := patch_files(folder)):
-            raise UsageError(f"{files[0]} would never be applied.", f"Move it to {root / meant[gist(name)]}.")
-    if root.is_dir() and (files := patch_files(root)):
-        logger.warning("%s is in no series, such as %s, so it is not applied", files[0], root / names[-1])
+def _refuse_hiding(own: Path, packaged: Path) -> None:
+    """A folder that has nothing in common with the packaged one was made to add patches, not to take those away."""
+    names = {path.name for path in patch_files(packaged)} if packaged.is_dir() else set()
+    if names and names.isdisjoint(path.name for path in patch_files(own)) and not (own / SERIES_FILE).exists():
+        raise UsageError(
+            f"{own} takes the place of {packaged}, whose patches would then not be applied.",
+            f"Copy those into it. If they are not wanted, put an empty {SERIES_FILE} there.",
+        )
 
 
-def _warn_of_unread(folder: Path, files: list[Path]) -> None:
-    """A browser saves `x.patch.txt`, and people sort patches into folders. Editors' backups are left alone."""
-    for path in sorted(set(folder.rglob("[!.]*")) - set(files)):
-        if re.search(r"\.(patch|diff)(\.txt)?$", path.name, re.IGNORECASE):
-            logger.warning("%s is not applied: only *.patch and *.diff files directly in %s are", path, folder)
+def refuse_strays(home: Path, in_use: Collection[str]) -> None:
+    """Every patch must belong to a series that some project takes, or that says that it waits to be asked for."""
+    root = own_patches(home)
+    for path in _all_patches_in(root):
+        series, *below = path.relative_to(root).parts
+        if below and (series in in_use or _is_optional(root / series)):
+            continue
+        spelled = "-".join(path.parent.relative_to(root).parts).lower()
+        (closest,) = difflib.get_close_matches(spelled or "apex", in_use, n=1, cutoff=0)
+        raise UsageError(
+            f"{path} would never be applied: no project takes a series of that name.",
+            f"Move it to a series such as {root / closest}, or name its folder in a recipe's `series`. "
+            f"To keep a series for some builds only, put `optional = true` in its {SERIES_FILE}.",
+        )
+
+
+def _is_optional(folder: Path) -> bool:
+    """A series for one source tree is, unless it seems meant for a branch."""
+    settings = read_series_file(folder)
+    return settings.optional or bool(settings.only_for and not re.search(r"\d\.\d|nightly", folder.name))
+
+
+def _folders_in(root: Path) -> list[Path]:
+    """With the root itself, and through links. Hidden ones are left out."""
+    found, seen = [], set()
+    for folder, names, _ in os.walk(root, followlinks=True):
+        is_new = Path(folder).resolve() not in seen
+        seen.add(Path(folder).resolve())
+        names[:] = sorted(name for name in names if is_new and not name.startswith("."))
+        found.append(Path(folder))
+    return found
+
+
+def _all_patches_in(root: Path) -> list[Path]:
+    """Whatever it is called: a browser saves `x.patch.txt`, and a mail program `x.eml`. Backups are left alone."""
+
+    def is_patch(path: Path) -> bool:
+        if path.is_dir() or any(fnmatchcase(path.name, pattern) for pattern in _NO_PATCHES):
+            return False
+        if re.search(r"\.(patch|diff)(\.|$)", path.name, re.IGNORECASE):
+            return True
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return bool(_START_OF_DIFF.search(file.read(2**16)))
+
+    return [path for folder in _folders_in(root) for path in sorted(folder.iterdir()) if is_patch(path)]
 
 
 def patch_files(folder: Path) -> list[Path]:
@@ -115,17 +188,18 @@ def _as_git_wrote_it(path: Path) -> bytes:
                 f"{path} adds {name}, and git would drop the first folder of that name.",
                 f"In its `+++` line, put b/ before the path from the tree's root, as in b/{name}.",
             )
-    return data.lstrip(b"\r\n").removesuffix(b"\n") + b"\n"
-
-
-def read_series_file(folder: Path) -> dict[str, dict[str, str]]:
-    path = folder / SERIES_FILE
-    tables = {"only_for": {}, "limits": {}, **(read_toml(path) if path.exists() else {})}
-    if len(tables) > 2 or not all(
-        isinstance(table, dict) and all(isinstance(value, str) for value in table.values()) for table in tables.values()
-    ):
+    data = data.lstrip(b"\r\n").removesuffix(b"\n") + b"\n"
+    if overfull := [hunk for hunk in read_hunks(data) if hunk.has_more_lines]:
         raise UsageError(
-            f"{path} may hold only an [only_for] table of quoted paths and git blob ids, "
-            "and a [limits] table of quoted patterns and sentences."
+            f"In {path}, {overfull[0].title} has more lines than its @@ line counts, and git would drop them.",
+            "Correct the counts, or write the patch with `invoke save-patches`.",
         )
-    return tables
+    return data
+
+
+def read_series_file(folder: Path) -> SeriesSettings:
+    path = folder / SERIES_FILE
+    try:
+        return SeriesSettings.model_validate(read_toml(path) if path.exists() else {})
+    except ValidationError as error:
+        raise UsageError(f"{path} is not valid:\n{describe(error)}", "patches/README.md describes it.") from None

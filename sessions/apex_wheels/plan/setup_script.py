@@ -21,13 +21,23 @@ class SetupScript:
 
     def argument(self, name: str) -> object:
         """What `setup()` is given under that name. None if only running the script would tell."""
-        for node in self._nodes:
-            if isinstance(node, ast.Call) and ast.unparse(node.func) in ("setup", "setuptools.setup"):
-                for keyword in node.keywords:
-                    if keyword.arg == name:
-                        with contextlib.suppress(ValueError, TypeError, RecursionError):
-                            return self._value(keyword.value)
+        for keyword in self._keywords:
+            if keyword.arg == name:
+                with contextlib.suppress(ValueError, TypeError, RecursionError):
+                    return self._value(keyword.value)
         return None
+
+    def computes(self, name: str) -> bool:
+        """Whether `setup()` may be given something under that name which `argument` cannot tell."""
+        given = {keyword.arg for keyword in self._keywords}
+        is_in_a_dictionary = None in given and name in self.strings | {getattr(node, "arg", "") for node in self._nodes}
+        return (name in given or is_in_a_dictionary) and self.argument(name) is None
+
+    @property
+    def _keywords(self) -> list[ast.keyword]:
+        calls = (node for node in self._nodes if isinstance(node, ast.Call))
+        setups = (call for call in calls if ast.unparse(call.func) in ("setup", "setuptools.setup"))
+        return [keyword for call in setups for keyword in call.keywords]
 
     @property
     def strings(self) -> set[str]:

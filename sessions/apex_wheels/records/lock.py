@@ -32,6 +32,8 @@ class Source(Model):
     tree: Commit | None = None  # of a folder: git's id for its content, edits included
     sha256: Sha256 | None = None  # of an sdist, whose files `commit` holds
     version: str | None = None  # what the default index calls that sdist
+    tag: str | None = None  # the nearest one with a version in its name, at `commit` or before it
+    tag_commit: Commit | None = None
 
 
 class Patch(Model):
@@ -118,6 +120,8 @@ class LockedCell(Model):
     sources: str  # a key of Lock.sources
     packages: str | None = None  # a key of Lock.packages
     problem: Problem | None = None
+    problems: dict[Name, Problem] = Field(default_factory=dict)  # of single projects, which stop no other
+    left_out: dict[Name, str] = Field(default_factory=dict)  # projects that are not for this cell, with the reason
 
     @property
     def cell(self) -> Cell:
@@ -159,8 +163,17 @@ class Lock(Stored):
             raise UsageError(f"The lock has no cell {cell.name}.", f"It has: {', '.join(self.cells)}.")
         return self.cells[cell.name]
 
-    def problem_of(self, cell: Cell) -> Problem | None:
-        return self.sources_of(cell).problem or self.entry(cell).problem
+    def problem_of(self, cell: Cell, project: str = "") -> Problem | None:
+        """What stops that project, or with none named, what stops the whole cell."""
+        entry = self.entry(cell)
+        return entry.problems.get(project) or self.sources_of(cell).problem or entry.problem
+
+    def left_out(self, cell: Cell, project: str) -> str | None:
+        return self.entry(cell).left_out.get(project)
+
+    def projects_of(self, cell: Cell) -> tuple[str, ...]:
+        """Those that the cell is to build, in order."""
+        return tuple(project for project in self.projects if not self.left_out(cell, project))
 
     def sources_of(self, cell: Cell) -> Sources:
         return self.sources[self.entry(cell).sources]

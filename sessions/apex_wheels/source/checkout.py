@@ -10,6 +10,7 @@ from apex_wheels.plan.job import Job
 from apex_wheels.plan.sdist import import_sdist
 from apex_wheels.plan.version import History
 from apex_wheels.records.settings import NIGHTLY
+from apex_wheels.source.placement import COMMIT_SETTING, HISTORY_SETTING
 from apex_wheels.source.submodules import lay_in_submodules
 from apex_wheels.source.tree_version import stated_version
 from apex_wheels.system.errors import StageFailed
@@ -34,6 +35,9 @@ def check_out(job: Job, tree: Path, log: Path | None = None, *, with_history: bo
     repository = repository_of(job)
     git(None, "init", "--quiet", "--template=", tree, log=log)
     git(tree, "config", "core.symlinks", "true")  # with the user's `false`, apex/csrc would be a text file
+    if job.source.commit:
+        git(tree, "config", HISTORY_SETTING, repository.path)
+        git(tree, "config", COMMIT_SETTING, job.source.commit)
     history = repository.use(lambda: _fetch_into(tree, job, repository, log, with_history and not job.recipe.shallow))
     git(tree, "checkout", "--quiet", "-B", BRANCH, "FETCH_HEAD", log=log)
     git(tree, "update-ref", UPSTREAM, "HEAD")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from apex_wheels.records.lock import Patch
 from apex_wheels.records.tree_state import AppliedPatch
+from apex_wheels.source.placement import misplaced_hunks, unproven_hunks
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import git, try_git
 
@@ -48,25 +49,39 @@ def apply_patches(tree: Path, patches: Sequence[Patch], log: Path | None = None)
         files = [Path(scratch, f"{number}.patch") for number in range(len(patches))]
         for file, patch in zip(files, patches, strict=True):
             file.write_bytes(patch.data)
-        # What git needs to apply each: a submodule's patch names its files from that submodule's root.
-        inputs = [(f"--directory={patch.submodule}", str(file)) for patch, file in zip(patches, files, strict=True)]
         merged_until = 0
-        for number, patch in enumerate(patches):
+        for number, (patch, file) in enumerate(zip(patches, files, strict=True)):
             commit = None
             if number >= merged_until:
-                if not (applied := try_git(tree, "apply", "--index", *inputs[number], log=log).ok):
-                    files[number].write_bytes(_with_the_trees_line_ends(tree, patch))
-                if applied or try_git(tree, "apply", "--index", *inputs[number], log=log).ok:
+                fits = _fits(tree, patch, file, log)
+                misplaced = misplaced_hunks(tree, patch) if fits else []
+                if fits and not misplaced:
+                    git(tree, "apply", "--index", *_arguments(patch, file), log=log)
                     commit = _commit(tree, patch)
-                elif merged := _merged_run(tree, inputs[number:], Path(scratch, "index")):
-                    merged_until = number + merged
                 else:
-                    conflict = _conflict(tree, patch, inputs[number], log)
-                    git(tree, "reset", "--quiet", "--hard", start)
-                    git(tree, "clean", "-fdxq")
-                    raise conflict
+                    merged, unproven = _merged_run(tree, patches[number:], files[number:], Path(scratch, "index"))
+                    if not merged:
+                        conflict = _conflict(tree, patch, file, misplaced, unproven, log)
+                        git(tree, "reset", "--quiet", "--hard", start)
+                        git(tree, "clean", "-fdxq")
+                        raise conflict
+                    merged_until = number + merged
             outcomes.append(AppliedPatch(series=patch.series, name=patch.name, sha256=patch.sha256, commit=commit))
     return tuple(outcomes)
+
+
+def _arguments(patch: Patch, file: Path) -> tuple[str, Path]:
+    """For `git apply`. A submodule's patch names its files from that submodule's root."""
+    return f"--directory={patch.submodule}", file
+
+
+def _fits(tree: Path, patch: Patch, file: Path, log: Path | None) -> bool:
+    """If it does not fit as it is, `file` gets the line ends of the tree."""
+    check = ("apply", "--index", "--check", *_arguments(patch, file))
+    if try_git(tree, *check, log=log).ok:
+        return True
+    file.write_bytes(_with_the_trees_line_ends(tree, patch))
+    return try_git(tree, *check, log=log).ok
 
 
 def _check_is_for(tree: Path, patch: Patch) -> None:
@@ -98,18 +113,41 @@ def _commit(tree: Path, patch: Patch) -> str:
     return git(tree, "rev-parse", "HEAD")
 
 
-def _merged_run(tree: Path, files: Sequence[Sequence[str]], index: Path) -> int:
-    """How many of these patches, from the first, upstream has already. One may build on the lines of another."""
+def _merged_run(tree: Path, patches: Sequence[Patch], files: Sequence[Path], index: Path) -> tuple[int, list[str]]:
+    """How many of these patches, from the first, upstream is certain to have. One may build on the lines of another.
+
+    With the hunks that stood in the way, if they only seem to be there.
+    """
     env = {"GIT_INDEX_FILE": str(index)}
     for count in range(1, len(files) + 1):
         git(tree, "read-tree", "HEAD", env=env)
-        if all(try_git(tree, "apply", "--cached", "--reverse", *file, env=env).ok for file in reversed(files[:count])):
-            return count
-    return 0
+        unproven = []
+        for patch, file in reversed(list(zip(patches[:count], files, strict=False))):
+            undo = ("apply", "--cached", "--reverse", *_arguments(patch, file))
+            if not try_git(tree, *undo, "--check", env=env).ok:
+                break
+            unproven += unproven_hunks(tree, patch, env)
+            git(tree, *undo, env=env)
+        else:
+            return (0, unproven) if unproven else (count, [])
+    return 0, []
 
 
-def _conflict(tree: Path, patch: Patch, file: Sequence[str], log: Path | None) -> StageFailed:
-    said = try_git(tree, "apply", "--reject", *file, log=log).stderr
+def _conflict(
+    tree: Path, patch: Patch, file: Path, misplaced: list[str], unproven: list[str], log: Path | None
+) -> StageFailed:
+    places = [f"{hunk}: its lines have moved, and it fits more than one place" for hunk in misplaced]
+    places += [f"{hunk}: its result stands in the file, but perhaps at a similar place only" for hunk in unproven]
+    hint = "No patch was applied. patches/README.md says how to refresh one."
+    return StageFailed(
+        f"The patch {patch.series}/{patch.name} conflicts:"
+        + "".join(f"\n  {place}" for place in places or _rejected(tree, patch, file, log)),
+        f"{hint} If you find that upstream has the change, delete the patch." if unproven else hint,
+    )
+
+
+def _rejected(tree: Path, patch: Patch, file: Path, log: Path | None) -> list[str]:
+    said = try_git(tree, "apply", "--reject", *_arguments(patch, file), log=log).stderr
     places, current = [], ""
     for line in said.splitlines():
         if match := re.match(r"Applying patch (.*) with \d+ reject", line):
@@ -118,10 +156,7 @@ def _conflict(tree: Path, patch: Patch, file: Sequence[str], log: Path | None) -
             places.append(f"{current}, hunk {match[1]}")
         elif line.startswith("error: ") and not line.startswith(("error: while searching", "error: patch failed")):
             places.append(line.removeprefix("error: "))
-    return StageFailed(
-        f"The patch {patch.series}/{patch.name} conflicts:" + "".join(f"\n  {place}" for place in places),
-        "No patch was applied. patches/README.md says how to refresh one.",
-    )
+    return places
 
 
 def describe_patches(applied: Sequence[AppliedPatch]) -> str:

@@ -24,3 +24,6 @@ class Memo:
         if isinstance(answer, ApexWheelsError):
             raise answer.with_traceback(None)
         return cast(T, answer)
+
+    def forget(self, key: Hashable) -> None:
+        self._answers.pop(key, None)

@@ -24,7 +24,7 @@ from packaging.version import Version
 from apex_wheels.system import dead_hosts
 from apex_wheels.system.errors import NotReady, UpstreamError, redact
 from apex_wheels.system.memo import Memo
-from apex_wheels.system.uv import certificates
+from apex_wheels.system.uv import certificates, named_default_index
 from apex_wheels.system.workspace import fingerprint, write_atomic
 
 if TYPE_CHECKING:
@@ -240,6 +240,16 @@ class SimpleIndex:
             raise silence from None
         except (requests.RequestException, pypi_simple.UnsupportedRepoVersionError, ValueError) as error:
             raise UpstreamError(f"Cannot read {url}:\n{error}", INDEX_HINT) from None
+
+
+def files_on_default_index(project: str, patience_seconds: float) -> list[IndexFile]:
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+    try:
+        return SimpleIndex(named_default_index() or PYPI_SIMPLE_ENDPOINT, patience_seconds).files(project)
+    except UpstreamError as error:
+        hint = "Check the network, and the index's address and login in pip's or uv's settings."
+        raise type(error)(error.cause, hint) from None
 
 
 def _local(url: str) -> Path | None:

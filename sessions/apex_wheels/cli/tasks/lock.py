@@ -1,13 +1,16 @@
 """`invoke lock`, `diff` and `check-patches`."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from apex_wheels.cli.common import Setup, command, print_json, print_table, say
 from apex_wheels.plan.matrix import Selection, buildable
 from apex_wheels.records.cell import Cell
+from apex_wheels.records.lock import Lock
 from apex_wheels.system.errors import UsageError, error_for
 from apex_wheels.system.workspace import typed_path
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from apex_wheels.cli.planning import Planner
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @command(
@@ -60,26 +64,55 @@ def lock(
     frozen.write(path)
     if path == workspace.last_lock:
         workspace.unbuilt_mark.touch()
+    _report(frozen, cells, path, json)
 
-    problems = {cell: problem for cell in cells if (problem := frozen.problem_of(cell))}
-    for problem in dict.fromkeys(problems.values()):
-        names = [cell.name for cell, each in problems.items() if each == problem]
-        logger.warning("%s:\n%s", names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), problem.error())
+
+def _report(frozen: Lock, cells: Sequence[Cell], path: Path, json: bool) -> None:
+    problems = {cell.name: problem for cell in cells if (problem := frozen.problem_of(cell))}
+    whole_cells = list(problems.values())
+    left_out = {}
+    for cell in cells:
+        entry = frozen.entry(cell)
+        own = {name: problem for name, problem in entry.problems.items() if problem != problems.get(cell.name)}
+        problems |= {f"{name} {cell.name}": problem for name, problem in own.items()}
+        left_out |= {f"{name} {cell.name}": reason for name, reason in entry.left_out.items()}
+    for problem, title in _first_of_each(problems):
+        logger.warning("%s:\n%s", title, problem.error())
+    for reason, title in _first_of_each(left_out):
+        logger.info("Left out: %s: %s.", title, reason)
     if json:
-        broken = {cell.name: problem.cause for cell, problem in problems.items()}
-        print_json({"path": path, "created": frozen.created.isoformat(), "cells": list(frozen.cells), "broken": broken})
+        broken = {name: problem.cause for name, problem in problems.items()}
+        document = {"path": path, "created": frozen.created.isoformat(), "cells": list(frozen.cells)}
+        print_json(document | {"broken": broken, "left_out": left_out})
     else:
-        rows: dict[tuple[str, ...], int] = {}
-        for cell in cells:
-            source = frozen.sources_of(cell).projects.get(frozen.projects[-1])
-            packages = None if cell in problems else frozen.packages_of(cell)
-            versions = (packages.torch, packages.rocm or "") if packages else ("broken", "")
-            row = (cell.torch, ((source and source.commit) or "")[:12], *versions)
-            rows[row] = rows.get(row, 0) + 1
-        print_table(("Branch", frozen.projects[-1], "torch", "ROCm", "Cells"), [(*r, str(n)) for r, n in rows.items()])
+        rows = Counter(_row(frozen, cell) for cell in cells)
+        print_table(("Branch", *frozen.projects, "torch", "ROCm", "Cells"), [(*row, str(n)) for row, n in rows.items()])
         say(f"To build from it, set APEX_WHEELS_LOCK={path}")
-    if len(problems) == len(cells):
-        raise error_for(min(problem.exit_code for problem in problems.values()), "No cell could be locked.")
+    if len(whole_cells) == len(cells):
+        raise error_for(min(problem.exit_code for problem in whole_cells), "No cell could be locked.")
+    if not any(map(frozen.projects_of, cells)):
+        raise UsageError("Every project is left out of every cell.", "Choose other cells, as with --torch.")
+
+
+def _first_of_each(found: Mapping[str, T]) -> Iterator[tuple[T, str]]:
+    """Each value once, with a title that names the first key that has it and counts the others."""
+    for value in dict.fromkeys(found.values()):
+        first, *others = (name for name, each in found.items() if each == value)
+        yield value, f"{first} and {len(others)} more" if others else first
+
+
+def _row(frozen: Lock, cell: Cell) -> tuple[str, ...]:
+    def state_of(project: str) -> str:
+        source = frozen.sources_of(cell).projects.get(project)
+        if frozen.left_out(cell, project):
+            return "left out"
+        if source is None or project in frozen.entry(cell).problems:
+            return "broken"
+        return source.version or (source.commit or "")[:12]
+
+    packages = frozen.packages.get(frozen.entry(cell).packages or "")
+    versions = (packages.torch, packages.rocm or "") if packages else ("broken", "")
+    return (cell.torch, *map(state_of, frozen.projects), *versions)
 
 
 def _whole_matrix(planner: "Planner", selection: Selection) -> list[Cell]:

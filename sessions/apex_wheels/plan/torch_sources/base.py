@@ -26,6 +26,7 @@ class LockRequest:
     cell: Cell
     may_wait: bool  # the run would rather wait for a set that is being published than take an older one
     for_recipes: Callable[[], Sequence[str]]  # what the projects need to be built, run and tested
+    siblings: Sequence[str]  # the distributions that the run builds, which no index may supply
     builds_torch: bool
     triton: TritonPin | None  # what the torch that we build will require
 

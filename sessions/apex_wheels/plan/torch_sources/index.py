@@ -144,6 +144,8 @@ def pin_general(request: LockRequest, lines: Sequence[str], choice: Choice | Non
         [name for name in ("rocm", *packages.ALSO_ON_PYPI) if name in choice.needs.files] + ["torch"] if choice else []
     )
 
+    supplied += request.siblings
+
     def pin(index: str | None) -> tuple[str, ...]:
         uv = UvPip({REQUIREMENTS: lines, EXCLUDED: supplied}, patience, index)
         look_up = partial(general_packages.pin_all, uv, python)

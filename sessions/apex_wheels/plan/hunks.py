@@ -1,0 +1,95 @@
+"""The hunks of a patch, and the places in a file that each could be meant for."""
+
+import codecs
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Lines = Sequence[bytes]  # without their ends, which an editor may have changed
+_HEADER = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_CHANGED_LINE = re.compile(rb"\+|-(?!-|$)")  # but not a mail's signature, a boundary, or the next file's name
+
+
+@dataclass(frozen=True)
+class Hunk:
+    old_path: str | None  # None: the file is added
+    new_path: str | None  # None: it is deleted
+    number: int  # within its file
+    old_start: int  # counted from 0
+    new_start: int
+    before: tuple[bytes, ...]
+    after: tuple[bytes, ...]
+    new_blob: str | None  # the start of git's id for the whole patched file
+    has_more_lines: bool
+
+    @property
+    def title(self) -> str:
+        return f"{self.new_path or self.old_path}, hunk {self.number}"
+
+
+def lines_of(content: bytes) -> list[bytes]:
+    return [line.removesuffix(b"\r") for line in content.split(b"\n")]
+
+
+def read_hunks(patch: bytes) -> list[Hunk]:
+    """What is malformed is left for git to refuse."""
+    lines, hunks = lines_of(patch), []
+    old_path = new_path = blob = None
+    at = number = 0
+    while at < len(lines):
+        line, at = lines[at], at + 1
+        if line.startswith(b"diff "):
+            blob = None
+        elif ids := re.match(rb"index \w+\.\.(\w+)", line):
+            blob = ids[1].decode()
+        elif line.startswith(b"+++ ") and lines[at - 2].startswith(b"--- "):
+            old_path, new_path, number = _path_in(lines[at - 2]), _path_in(line), 0
+        elif (header := _HEADER.match(line)) and (old_path or new_path):
+            old_start, old_count, new_start, new_count = (int(text or 1) for text in header.groups())
+            before: list[bytes] = []
+            after: list[bytes] = []
+            while at < len(lines) and (len(before) < old_count or len(after) < new_count):
+                mark, text, at = lines[at][:1], lines[at][1:], at + 1
+                before += [text] if mark in (b"-", b" ", b"") else []
+                after += [text] if mark in (b"+", b" ", b"") else []
+            number += 1
+            starts = max(old_start - 1, 0), max(new_start - 1, 0)
+            hunks.append(Hunk(old_path, new_path, number, *starts, (*before,), (*after,), blob, _goes_on(lines, at)))
+    return hunks
+
+
+def _goes_on(lines: Lines, at: int) -> bool:
+    """Whether a changed line follows, perhaps after lines of context."""
+    while at < len(lines) and lines[at].startswith((b" ", b"\\")):
+        at += 1
+    return at < len(lines) and bool(_CHANGED_LINE.match(lines[at]))
+
+
+def _path_in(line: bytes) -> str | None:
+    name = line[4:].partition(b"\t")[0]
+    if name.startswith(b'"'):
+        name = codecs.escape_decode(name.strip(b'"'))[0]
+    return None if name == b"/dev/null" else os.fsdecode(name.partition(b"/")[2] or name)
+
+
+def places_of(wanted: Lines, lines: Lines) -> list[int]:
+    """Where exactly these lines stand."""
+    starts = (at for at, line in enumerate(lines) if wanted and line == wanted[0])
+    return [at for at in starts if tuple(lines[at : at + len(wanted)]) == tuple(wanted)]
+
+
+def places_like(wanted: Lines, lines: Lines, apart_from: Sequence[range]) -> list[int]:
+    """Where at least half of these lines stand close together. Blank lines and brackets tell nothing."""
+    telling = {line.strip(): offset for offset, line in enumerate(wanted) if re.search(rb"\w", line)}
+    hits = [
+        (at, line.strip())
+        for at, line in enumerate(lines)
+        if line.strip() in telling and not any(at in span for span in apart_from)
+    ]
+    found = []
+    for index, (first, text) in enumerate(hits):
+        near = {other for at, other in hits[index : index + 2 * len(wanted)] if at < first + 2 * len(wanted)}
+        if 2 * len(near) >= len(telling):
+            found.append(first - telling[text])
+    return found

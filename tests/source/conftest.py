@@ -1,0 +1,3 @@
+from tests.plan.conftest import lock
+
+__all__ = ["lock"]

@@ -1,0 +1,106 @@
+"""A patch is applied where it was meant to be, or the build stops; and saving loses none."""
+
+import subprocess
+
+import pytest
+
+from tests.source.test_trees import patch_text
+from tests.support.world import commit, git, write_files
+
+BODY = "    a = load()\n    b = scale(a)\n    c = shift(b)\n{}    d = clip(c)\n    e = cast(d)\n    return e\n"
+FIXED, UNFIXED = BODY.format("    sync()\n"), BODY.format("")
+EDITED = UNFIXED.replace("clip(c)", "clip(c, 1)")
+
+
+def twins(forward, backward, head=""):
+    return {"ops.py": f"{head}class Op:\n  def forward():\n{forward}\n\n  def backward():\n{backward}\n\nend = 1\n"}
+
+
+def patch_for_backward(world, forward):
+    base = world.push(twins(forward, UNFIXED))
+    commit(world.apex, twins(forward, FIXED), "Synchronize")
+    data = subprocess.check_output(["git", "format-patch", "--stdout", "-1"], cwd=world.apex)
+    git(world.apex, "reset", "-q", "--hard", base)
+    write_files(world.home, {"patches/apex/1.patch": data})
+
+
+@pytest.mark.parametrize(
+    ("forward", "upstream"),
+    [
+        (FIXED, twins(FIXED, EDITED)),
+        (FIXED, twins(FIXED, "    return rewritten()\n")),
+        (FIXED, twins(FIXED, EDITED, head="#\n" * 10)),  # the twin now stands at the patch's own line
+        (UNFIXED, twins(UNFIXED, EDITED)),  # git would patch forward()
+        (UNFIXED, twins(UNFIXED, UNFIXED, head="#\n" * 8)),  # and here, as it is nearer
+    ],
+)
+def test_a_twin_is_not_taken_for_the_patched_function(world, call, forward, upstream):
+    patch_for_backward(world, forward)
+    world.push(upstream)
+    assert "1.patch conflicts:\n  ops.py, hunk 1" in call("check-patches", code=1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "upstream", "outcome"),
+    [
+        (FIXED, twins(FIXED, FIXED), "already merged"),
+        (UNFIXED, twins(UNFIXED, FIXED), "already merged"),
+        (FIXED, twins(FIXED, FIXED, head="#\n"), "already merged"),
+        (FIXED, twins(FIXED, UNFIXED, head="#\n"), "applied"),
+        (UNFIXED, twins(UNFIXED, UNFIXED), "applied"),
+    ],
+)
+def test_what_is_certain_goes_on(world, call, forward, upstream, outcome):
+    patch_for_backward(world, forward)
+    world.push(upstream)
+    assert call.json("patch")["apex"]["patches"][0]["outcome"] == outcome
+    assert f"backward():\n{FIXED}" in (world.tree / "ops.py").read_text()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{folder}/1.patch" for folder in ("release2.9", "apex-release2.9.1", "apex-relase2.9", "Apex", "mine", ".")),
+        *(f"apex/{name}" for name in ("release2.9/1.patch", "1.patch.txt", "1.eml", "fix")),
+    ],
+)
+def test_a_patch_that_no_series_takes_is_an_error(world, call, name):
+    write_files(world.home / "patches", {name: patch_text((3, "line 3", "three"))})
+    assert "would never be applied" in call("check-patches", code=2)
+
+
+def test_patches_for_other_builds_and_backups_are_no_strays(world, call):
+    names = ("apex-nightly/1.patch", "torchvision/1.patch", "later/1.patch", "apex/1.patch~", "README.md")
+    files = dict.fromkeys(names, patch_text((3, "line 3", "three"))) | {"later/series.toml": "optional = true"}
+    write_files(world.home / "patches", files)
+    assert "0 patches applied" in call("check-patches")
+
+
+def test_a_folder_does_not_hide_a_packaged_series_by_accident(world, call):
+    world.configure("projects.apex", series=["apex-2021"])
+    write_files(world.home, {"patches/apex-2021/mine.patch": patch_text((3, "line 3", "three"))})
+    assert "would then not be applied" in call("check-patches", code=2)
+    write_files(world.home, {"patches/apex-2021/series.toml": ""})
+    assert "1 patches applied" in call("check-patches")
+
+
+def test_lines_that_git_would_drop_from_an_edited_patch_are_refused(world, call):
+    write_files(world.home, {"patches/apex/1.patch": patch_text((3, "line 3", "three")) + "+one more\n"})
+    assert "git would drop them" in call("check-patches", code=2)
+
+
+def test_a_prepared_tree_gets_a_new_patch_and_is_refused_with_a_changed_one(world, call, lock):
+    write_files(world.home, {"patches/apex/1.patch": patch_text((3, "line 3", "three"))})
+    call("patch")
+    write_files(world.home, {"patches/apex/2.patch": patch_text((9, "line 9", "nine"))})
+    (sources,) = lock(packages=False, source_dir=str(world.tree)).sources.values()
+    assert [patch.name for patch in sources.patches["apex"]] == ["2.patch"]
+    write_files(world.home, {"patches/apex/1.patch": patch_text((3, "line 3", "THREE"))})
+    (sources,) = lock(packages=False, source_dir=str(world.tree)).sources.values()
+    assert "have changed since" in sources.problem.cause
+
+
+def test_a_replay_says_which_patches_it_goes_without(world, call):
+    call("lock")
+    write_files(world.home, {"patches/apex/1.patch": patch_text((3, "line 3", "three"))})
+    assert "0 patches; without today's apex/1.patch" in call("patch", env={"APEX_WHEELS_LOCK": ".work/lock.json"})
