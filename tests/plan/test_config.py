@@ -168,5 +168,5 @@ def test_a_series_limits_lie_between_the_defaults_and_the_users(tmp_path):
 def test_a_series_file_with_wrong_limits_is_named(tmp_path, text):
     (folder := tmp_path / "patches/mine").mkdir(parents=True)
     (folder / "series.toml").write_text(text)
-    with pytest.raises(UsageError, match=r"mine/series\.toml may hold only"):
+    with pytest.raises(UsageError, match=r"mine/series\.toml is not valid"):
         load(tmp_path, '[projects.apex]\nseries = ["mine"]')

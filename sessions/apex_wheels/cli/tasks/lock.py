@@ -70,7 +70,7 @@ def lock(
 def _report(frozen: Lock, cells: Sequence[Cell], path: Path, json: bool) -> None:
     problems = {cell.name: problem for cell in cells if (problem := frozen.problem_of(cell))}
     whole_cells = list(problems.values())
-    left_out = {}
+    left_out: dict[str, str] = {}
     for cell in cells:
         entry = frozen.entry(cell)
         own = {name: problem for name, problem in entry.problems.items() if problem != problems.get(cell.name)}
