@@ -25,7 +25,7 @@ def _places(table: dict[str, str]) -> frozenset[Place]:
     return frozenset(tuple(path.split(".")) for path in paths)
 
 
-_SOURCE = "commit branch chosen_by tree sha256 version"
+_SOURCE = "commit branch tag tag_commit chosen_by tree sha256 version"
 # The names, versions and digests that this tool worked out, and the settings that can only be names or choices.
 _NEEDED_OF_MANIFEST = _places({
     "": "cell project python torch gfx started",
@@ -43,7 +43,7 @@ _NEEDED_OF_MANIFEST = _places({
     "lock.tool": _SOURCE,
     "lock.build": "ops skip_ops version_style host_compiler platform_tag max_glibc max_glibcxx",
     "lock.families.*": "targets runner",
-    "lock.cells.*": "python torch gfx sources packages",
+    "lock.cells.*": "python torch gfx sources packages left_out.*",
     "lock.sources.*": "triton_version",
     "lock.sources.*.projects.*": _SOURCE,
     "lock.sources.*.patches.*": "series name content only_for.*",
@@ -74,6 +74,7 @@ _PUBLIC_HOST = re.compile(r"github\.com|download\.pytorch\.org|([a-z0-9-]+\.)*(r
 _ADDRESS = re.compile(r"[A-Za-z][\w+]*://\S+")
 # A switch, a small number, or only what the build fills in.
 _SAYS_NOTHING = re.compile(r"\d{0,3}|true|false|on|off|yes|no|\{[a-z]+\}", re.IGNORECASE)
+_SDIST_OF_THE_INDEX = re.compile(r"index:[\w.+!-]+")
 _TEST_PARAMETERS = re.compile(r"(?<=\w)\[.*", re.DOTALL)
 _FAILED_CHECKS_NAMED = 3
 
@@ -131,7 +132,7 @@ def _public_text(text: str, place: Place) -> str:
         return _ADDRESS.sub(lambda found: found[0] if is_public_address(found[0]) else withheld(found[0]), text)
     if place[-1] in _PROSE and "recipes" not in place:
         return ""
-    is_known = text in _packaged_texts() or _SAYS_NOTHING.fullmatch(text)
+    is_known = text in _packaged_texts() or _SAYS_NOTHING.fullmatch(text) or _SDIST_OF_THE_INDEX.fullmatch(text)
     is_one_address = _ADDRESS.fullmatch(text) and is_public_address(text)
     return text if is_known or is_one_address else withheld(text)
 
