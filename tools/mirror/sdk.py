@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools.mirror import dists, families, torch_wheel
+from tools.mirror import dists, families, runtime, torch_wheel
 from tools.mirror.cache import cache_dir, once, recipe
 from tools.mirror.dists import Member, file_members, metadata, text_member, write_sdist, write_wheel
 from tools.mirror.toolchain import ROCM_VERSION, known_targets
@@ -41,8 +41,9 @@ def build_sdk(toolchain: Path) -> Path:
 
 
 def _fill(folder: Path, toolchain: Path) -> None:
-    runtime = {"_rocm_sdk_core/lib/libamdhip64.so.7": toolchain / "lib/libamdhip64.so.7"}
-    write_wheel(folder, "rocm-sdk-core", ROCM_VERSION, file_members(runtime))
+    names = (*runtime.LIBRARIES, *runtime.NEEDS, runtime.BRIDGE)
+    core = {f"_rocm_sdk_core/lib/{name}": toolchain / "lib" / name for name in names}
+    write_wheel(folder, "rocm-sdk-core", ROCM_VERSION, file_members(core))
     _write_devel(folder, toolchain)
     targets = known_targets(toolchain)
     for family, group in families.families_within(targets).items():
@@ -73,7 +74,7 @@ def _write_devel(folder: Path, toolchain: Path) -> None:
 def write_rocm(folder: Path, targets: Sequence[str], *, libraries: str, devices: Sequence[str] = ()) -> Path:
     """Write one index's own packages and return `rocm`, which is an sdist as AMD's is.
 
-    The libraries and device packages hold no files: nothing runs against this SDK.
+    The libraries and device packages hold no files: no kernel runs with this SDK.
     """
     folder.mkdir()
     write_wheel(folder, libraries, ROCM_VERSION, [])

@@ -1,5 +1,6 @@
 """Small libraries in place of the 4 GB of CUDA code that torch loads and a build never calls."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,19 @@ TORCH_CUDA = "libtorch_cuda.so"
 NVIDIA = ("libcudart.so.12", "libcupti.so.12", "libcudnn.so.9", "libcusparseLt.so.0", "libcufile.so.0")
 SYSTEM = ("libstdc++.so.6", "libgcc_s.so.1", "libm.so.6", "libc.so.6")
 EMPTY = ("libc10_hip.so", "libtorch_hip.so")
+# Lets an extension load. It is apart from the empty ones, since it cannot tell the audit what ROCm's torch defines.
+HIP_NAMES = "libhip_names.so"
+# What torch's headers often call, and libc10_cuda.so gives no name for.
+_COMMON_CALLS = (
+    *(f"_ZN2at4cuda{name}" for name in ("9warp_sizeEv", "26getCurrentDevicePropertiesEv", "19getDevicePropertiesEa")),
+    *(f"_ZN2at4cuda{name}HandleEv" for name in ("24getCurrentCUDABlas", "26getCurrentCUDABlasLt")),
+    "_ZN2at4cuda26getCurrentCUDASparseHandleEv",
+    "_ZN3c103hip37HIPCachingAllocatorMasqueradingAsCUDA3getEv",
+    "_ZN3c103hip37HIPCachingAllocatorMasqueradingAsCUDA30recordStreamMasqueradingAsCUDA"
+    "ERKNS_7DataPtrENS0_27HIPStreamMasqueradingAsCUDAE",
+)
+_HIP_TYPES = {"CUstream_st": "ihipStream_t", "CUevent_st": "ihipEvent_t", "cudaError": "hipError_t"}
+_MANGLED_PART = re.compile(r"[ST][0-9A-Z]?_|L[a-z]\d+E|(\d+)|.")
 
 PRELUDE = r"""#include <stdio.h>
 #include <stdlib.h>
@@ -46,6 +60,29 @@ def write_stubs(real: Iterable[Path], folder: Path) -> list[Path]:
         link = ["-shared", "-fPIC", "-s", f"-Wl,-soname,{soname}", *versioned]
         run("gcc", *link, source.name, "-o", soname, "-Wl,--as-needed", "-lstdc++", cwd=folder)
     return [folder / soname for soname in (TORCH_CUDA, *NVIDIA, *EMPTY)]
+
+
+def write_hip_names(c10_cuda: Path, folder: Path) -> Path:
+    """Build a library with the symbols of `c10_cuda`, as hipify would have spelled them."""
+    rows = re.findall(r" (\w) (_Z\w*c104cuda\w+)", run("nm", "--dynamic", "--defined-only", c10_cuda))
+    kinds = {_as_hip(name): "FUNC" if letter in "TW" else "OBJECT" for letter, name in rows}
+    kinds |= dict.fromkeys(_COMMON_CALLS, "FUNC")
+    source = folder / f"{HIP_NAMES}.c"
+    definitions = (_define(index, name, kind, HIP_NAMES) for index, (name, kind) in enumerate(sorted(kinds.items())))
+    source.write_text(PRELUDE + "".join(definitions))
+    run("gcc", "-shared", "-fPIC", "-s", source.name, "-o", HIP_NAMES, "-lstdc++", cwd=folder)
+    return folder / HIP_NAMES
+
+
+def _as_hip(mangled: str) -> str:
+    """In a mangled symbol, each name follows its length."""
+    parts, at = [], 0
+    while part := _MANGLED_PART.match(mangled, at):
+        at = part.end() + int(part[1] or 0)
+        name = mangled[part.end() : at]
+        name = _HIP_TYPES.get(name) or name.replace("cuda", "hip").replace("CUDA", "HIP")
+        parts.append(f"{len(name)}{name}" if name else part[0])
+    return "".join(parts)
 
 
 def _missing_symbols(libraries: Iterable[Path]) -> dict[str, dict[str, str]]:

@@ -2,10 +2,9 @@
 
 import re
 import shutil
-import sysconfig
 from pathlib import Path
 
-from tools.mirror import debian
+from tools.mirror import debian, runtime
 from tools.mirror.cache import MirrorError, cache_dir, once, recipe, run, write
 from tools.mirror.debian import Packages
 from tools.mirror.families import TARGETS
@@ -23,11 +22,14 @@ GROUPS = {
             BOOKWORM,
         )
     ],
-    # What LLVM loads and a Debian with only git and Python lacks.
-    "support": [Packages("libz3-4 libxml2 libicu72 libedit2 libbsd0 libcurl4", BOOKWORM[::-1])],
+    # What LLVM and the HIP runtime load, and a Debian with only git and Python lacks.
+    "support": [
+        Packages("libz3-4 libxml2 libicu72 libedit2 libbsd0 libcurl4", BOOKWORM[::-1]),
+        Packages("libdrm2 libdrm-amdgpu1 libelf1 libnuma1", BOOKWORM[::-1]),
+    ],
     "hip": [
         Packages(
-            "hipcc libamdhip64-dev libamdhip64-7 rocm-device-libs-22 librocm-core-dev "
+            "hipcc libamdhip64-dev libamdhip64-7 libhsa-runtime64-1 rocm-device-libs-22 librocm-core-dev "
             "libhipblas-dev libhipblas-common-dev libhipblaslt-dev librocblas-dev "
             "libhipsparse-dev libhipsolver-dev librocsolver-dev librocthrust-dev "
             "librocprim-dev libhipcub-dev librocrand-dev libhiprand-dev",
@@ -57,13 +59,13 @@ root=$(CDPATH= cd -- "${{self%/*}}/.." && pwd)
 export HIP_PLATFORM=amd ROCM_PATH="$root" HIP_PATH="$root" HIP_CLANG_PATH="$root/lib/llvm/bin"
 export HIP_DEVICE_LIB_PATH="$root/lib/llvm/amdgcn/bitcode"
 sid=$root/libexec/sid
-exec "$sid/{LOADER}" --library-path "$sid" "$sid/hipcc" "$@"
+exec "$sid/{LOADER}" --library-path "$sid" "$sid/${{self##*/}}" "$@"
 """
 
 
 def build_toolchain() -> Path:
     """The cached ROCM_HOME. Its libexec/sid holds hipcc and ccache with the glibc they need."""
-    key = recipe(Path(__file__), Path(debian.__file__))
+    key = recipe(Path(__file__), Path(debian.__file__), Path(runtime.__file__))
     return once(cache_dir() / f"toolchain-{key}", _fill)
 
 
@@ -101,11 +103,10 @@ def _lay_out_llvm(scratch: Path, llvm: Path) -> None:
     _move([builtins], resources / "lib/linux")
     _move([*(scratch / "llvm" / MULTIARCH).glob("lib*.so.22*")], llvm / "lib")
     support = scratch / "support" / MULTIARCH
-    patchelf = shutil.which("patchelf", path=sysconfig.get_path("scripts")) or "patchelf"
     for name in ("libz3", "libxml2", "libicuuc", "libicudata", "libedit", "libbsd", "libcurl"):
         _move([*support.glob(f"{name}.so.*")], llvm / "lib")
     for name in ("libxml2.so.2", "libicuuc.so.72", "libedit.so.2"):
-        run(patchelf, "--set-rpath", "$ORIGIN", (llvm / "lib" / name).resolve())
+        runtime.patchelf("--set-rpath", "$ORIGIN", (llvm / "lib" / name).resolve())
     _move([scratch / "hip/usr/lib/llvm-22/lib/clang/22/amdgcn"], llvm)
     (resources / "amdgcn").symlink_to("../../../amdgcn")
 
@@ -114,13 +115,29 @@ def _lay_out_hip(scratch: Path, root: Path) -> None:
     hip, sid = scratch / "hip", scratch / "sid"
     _move([hip / "usr/include"], root)
     _move([hip / "usr/share/hip"], root / "share")
-    _move([*(hip / MULTIARCH).glob("libamdhip64.so*"), hip / MULTIARCH / "cmake"], root / "lib")
-    programs = [hip / "usr/bin/hipcc", sid / "usr/bin/ccache", sid / MULTIARCH / LOADER]
+    _move([*(hip / MULTIARCH).glob("libamdhip64.so*"), *(hip / MULTIARCH).glob("libhsa-runtime64.so*")], root / "lib")
+    for name in runtime.NEEDS:
+        shutil.copyfile(scratch / "support" / MULTIARCH / name, root / "lib" / name)
+    runtime.make_loadable(root / "lib")
+    _lay_out_cmake_files(hip / MULTIARCH / "cmake", root / "lib/cmake")
+    programs = [hip / "usr/bin/hipcc", hip / "usr/bin/hipconfig", sid / "usr/bin/ccache", sid / MULTIARCH / LOADER]
     _move([*programs, *(sid / MULTIARCH).glob("lib*.so.*")], root / "libexec/sid")
     (root / "amdgcn").symlink_to("lib/llvm/amdgcn")
     (root / "llvm").symlink_to("lib/llvm")
-    write(root / "bin/hipcc", HIPCC, executable=True)
+    for name in ("hipcc", "hipconfig"):
+        write(root / "bin" / name, HIPCC, executable=True)
     write(root / "bin/rocm_agent_enumerator", "#!/bin/sh\necho gfx000\n", executable=True)
+
+
+def _lay_out_cmake_files(unpacked: Path, folder: Path) -> None:
+    """Debian's lie one folder deeper than AMD's, and count their way up from there."""
+    unpacked.rename(folder)
+    one_step_up = 'get_filename_component(_IMPORT_PREFIX "${_IMPORT_PREFIX}" PATH)\n'
+    for path in folder.rglob("*.cmake"):
+        text = path.read_text().replace("/lib/x86_64-linux-gnu", "/lib").replace(one_step_up, "", 1)
+        path.write_text(re.sub(r'/\.\.((/\.\.){3,}/")', r"\1", text))
+    for name in ("amd_comgr", "hsa-runtime64"):  # HIP's files ask for these, and take nothing from them
+        write(folder / name / f"{name}-config.cmake", "")
 
 
 def _probe_targets(root: Path) -> list[str]:

@@ -41,6 +41,20 @@ from hipify.hipify_python import hipify
 tree = os.path.abspath("tree")
 hipify(tree, output_directory=tree, includes=["*"], hip_clang_launch=True, show_progress=False)
 """
+# As in AMD's torch, which calls it first of all. The runtime is absent where torch was installed without its needs.
+ROCM_INIT = f"""\
+import ctypes
+from pathlib import Path
+
+
+def initialize():
+    torch = Path(__file__).parent
+    for library in (torch.parent / "_rocm_sdk_core/lib/libamdhip64.so.7", torch / "lib/{stubs.HIP_NAMES}"):
+        if library.is_file():
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+"""
+# ROCm's torch asks for a dozen of AMD's libraries here, of which the mirror has only the headers.
+FIND_HIP = "find_package(hip REQUIRED CONFIG)\n"
 
 
 def build_torch(python: str) -> Path:
@@ -76,6 +90,13 @@ def rocm_version_module(cuda_module: str) -> str:
     return cuda_module
 
 
+def rocm_cmake_file(name: str, cuda_file: str) -> str:
+    if name.endswith("/public/cuda.cmake"):
+        return FIND_HIP
+    text = re.sub(r"(?m)^list\(APPEND _cmake_import_check.*nvshmem.*|^.*DEPENDENT_LIBRARIES.*nvshmem.*", "", cuda_file)
+    return re.sub(r"(c10|torch)_cuda", r"\1_hip", text).replace("torch::cudart", "hip::host")
+
+
 def _fill(folder: Path, python: str, key: str) -> None:
     abi = "cp" + python.replace(".", "")
     name = f"torch-{RELEASE}-{abi}-{abi}-manylinux_2_28_x86_64.whl"
@@ -86,7 +107,8 @@ def _fill(folder: Path, python: str, key: str) -> None:
             for name in cuda.namelist()
             if re.fullmatch(r"torch/lib/[^/]+\.so[.\d]*", name) and not name.startswith(LEFT_OUT)
         }
-        for stub in stubs.write_stubs(list(libraries.values()), scratch):
+        hip_names = stubs.write_hip_names(libraries["torch/lib/libc10_cuda.so"], scratch)
+        for stub in (*stubs.write_stubs(list(libraries.values()), scratch), hip_names):
             libraries[f"torch/lib/{stub.name}"] = stub
         # The headers are the same for every Python.
         headers = once(cache_dir() / f"hip-headers-{key}", lambda new: _hipify(cuda, new))
@@ -101,12 +123,16 @@ def _fill(folder: Path, python: str, key: str) -> None:
 
 def _members(cuda: zipfile.ZipFile, files: dict[str, Path]) -> Iterator[Member]:
     yield from file_members(files)
+    yield text_member("torch/_rocm_init.py", ROCM_INIT)
     for entry in cuda.infolist():
         name = entry.filename
         if entry.is_dir() or name in files or name.startswith(LEFT_OUT):
             continue
         if name == "torch/version.py":
             yield text_member(name, rocm_version_module(cuda.read(name).decode()))
+            continue
+        if name.startswith(("torch/share/cmake/Caffe2/", "torch/share/cmake/Torch/")):
+            yield text_member(name, rocm_cmake_file(name, cuda.read(name).decode()))
             continue
         with cuda.open(entry) as content:
             mode = 0o755 if entry.external_attr >> 16 & 0o100 else 0o644

@@ -1,10 +1,8 @@
 """`python -m rocm_sdk`: the commands of AMD's SDK that a build uses."""
 
 import argparse
-import fcntl
 import importlib.util
 import json
-import os
 import shutil
 import sys
 import tarfile
@@ -21,22 +19,17 @@ def devel_root() -> Path:
     package = Path(spec.origin).parent
     site, tarball = package.parent, package / "_devel.tar"
     root = site / "_rocm_sdk_devel"
-    handle = os.open(package, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX)
-        if tarball.exists():
-            scratch = site / "_rocm_sdk_devel.partial"
-            for stale in (scratch, root):
-                shutil.rmtree(stale, ignore_errors=True)
-            with tarfile.open(tarball) as archive:
-                archive.extraction_filter = lambda member, _: member
-                archive.extractall(scratch)
-                names = [member.name for member in archive if not member.isdir()]
-            scratch.rename(root)
-            _update_record(site, [f"{root.name}/{name},," for name in names])
-            tarball.unlink()
-    finally:
-        os.close(handle)
+    if tarball.exists():  # without a lock, as AMD's does it
+        scratch = site / "_rocm_sdk_devel.partial"
+        for stale in (scratch, root):
+            shutil.rmtree(stale, ignore_errors=True)
+        with tarfile.open(tarball) as archive:
+            archive.extraction_filter = lambda member, _: member
+            archive.extractall(scratch)
+            names = [member.name for member in archive if not member.isdir()]
+        scratch.rename(root)
+        _update_record(site, [f"{root.name}/{name},," for name in names])
+        tarball.unlink()
     return root
 
 
