@@ -110,5 +110,5 @@ def test_jobs_fit_the_container(tmp_path, monkeypatch, files, membership, jobs):
 def test_an_idle_cache_is_flagged():
     assert idle_cache(CacheStats(tool="ccache", device_misses=2, host_hits=1), 3) is None
     assert idle_cache(CacheStats(tool="ccache"), 3) == "ccache did nothing for 3 of 3 files"
-    assert "2 of 3 files. Use ccache" in idle_cache(CacheStats(tool="sccache", host_misses=1), 3)
+    assert "2 of 3 files. Leave compiler.cache" in idle_cache(CacheStats(tool="sccache", host_misses=1), 3)
     assert "no compiler cache" in idle_cache(CacheStats(tool=None, uncached=3), 3)

@@ -127,7 +127,7 @@ def test_a_library_from_elsewhere_needs_the_recipes_leave_and_a_stripped_one_doe
     [
         (('os.getenv("FORCE_CUDA", "0") == "1"', 'os.path.exists("/no/gpu")'), "Stopped before compiling"),
         (("# more", 'PACKAGE_NAME += "-rocm"'), "builds a wheel of Tiny-Ext-rocm, not of tiny"),
-        (("# more", 'raise RuntimeError("No HIP GPUs are available")'), "asks for this machine's GPU"),
+        (("# more", 'raise RuntimeError("No HIP GPUs are available")'), "tries to use a GPU"),
     ],
 )
 def test_a_build_that_would_be_in_vain_compiles_nothing(world, call, change, complaint):

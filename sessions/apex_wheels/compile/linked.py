@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from apex_wheels.compile.cmake import is_driven_by_cmake, project_folder
 from apex_wheels.compile.progress import compiled_files
 from apex_wheels.compile.standalone.launcher import LINKED
 from apex_wheels.plan.job import Job
@@ -19,7 +20,7 @@ _CODE_SECTIONS = (".text", ".rodata", ".hip_fatbin", ".nv_fatbin")
 def refuse_ready_made(job: Job, unpacked: Path) -> None:
     """`unpacked` lies in the build's scratch folder, and is still as the project made it."""
     scratch, allowed = unpacked.parent, job.recipe.ready_made_libraries
-    if job.recipe.builder == "cmake" and compiled_files(scratch):  # CMake links without the launcher
+    if is_driven_by_cmake(job.recipe, scratch / "tree") and compiled_files(scratch):  # CMake links without the launcher
         return
     linked = list((scratch / LINKED).glob("*"))
     libraries = {str(path.relative_to(unpacked)): path for path in host_libraries(unpacked)}
@@ -39,7 +40,8 @@ def refuse_ready_made(job: Job, unpacked: Path) -> None:
 
 def switch_advice(job: Job, tree: Path) -> str:
     """Which of the usual switches the project reads and its recipe does not set; empty if there is none."""
-    script = SetupScript((tree / "setup.py").read_bytes() if (tree / "setup.py").is_file() else b"")
+    path = project_folder(job.recipe, tree) / "setup.py"
+    script = SetupScript(path.read_bytes() if path.is_file() else b"")
     lines = [f'env.{name} = "{value}"' for name, value in script.switches.items() if job.recipe.env.get(name) != value]
     return f"Its setup.py has a switch: set {' and '.join(lines)} under [projects.{job.project}]. " if lines else ""
 

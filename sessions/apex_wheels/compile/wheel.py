@@ -49,8 +49,8 @@ def unpack(job: Job, tools: Tools, wheel: Path, folder: Path, results: Path, log
                 debug_archive.add(symbols, f"{library.relative_to(folder)}.debug")
 
 
-def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Manifest) -> None:
-    """Add our own files: what the project needs in order to run, and the bill of materials."""
+def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Manifest) -> dict[str, str]:
+    """Add our own files: what the project needs in order to run, and the bill of materials. Returns the mends."""
     assert manifest.ops
     torch = tools.python.torch
     unpacked = UnpackedWheel(
@@ -62,9 +62,11 @@ def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Man
         cxx_standard=tools.cxx_standard if torch else None,
         prebuilt=manifest.ops.prebuilt,
         host_only=manifest.ops.host_only,
+        mends=job.recipe.mends,
     )
-    job.project.finish_wheel(unpacked)
+    mends = job.project.finish_wheel(unpacked) or {}
     add_sbom(folder, manifest, version)
+    return mends
 
 
 def pack(job: Job, folder: Path, version: Version, ops: Ops, platform_tag: str, log: Path) -> Path:

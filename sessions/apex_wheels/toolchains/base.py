@@ -65,6 +65,20 @@ class Bundler:
     targets: list[str]  # in the order of the inputs
 
 
+@dataclass(frozen=True)
+class CmakeRequest:
+    sdk: Path
+    targets: Sequence[str]
+    host_headers: Sequence[str]  # flags that lead a clang to the host compiler's headers
+    through_launcher: Callable[[], Path]  # makes a stand-in for the device compiler, for calls behind CMake's back
+
+
+@dataclass(frozen=True)
+class CmakeSetup:
+    variables: dict[str, str]  # of the environment
+    settings: dict[str, str]  # of CMake's cache
+
+
 class Toolchain(abc.ABC):
     name: str  # in records, and in a wheel's version
     title: str
@@ -125,6 +139,14 @@ class Toolchain(abc.ABC):
     def target_variables(self, targets: Sequence[str]) -> dict[str, str]:
         """What makes a build see these targets, and none of this machine's GPUs."""
 
+    def gpu_properties(self, target: str) -> dict[str, object]:
+        """What torch.cuda.get_device_properties would tell a build script on such a GPU."""
+        return {"name": target, "major": 0, "minor": 0}
+
+    def gpu_programs(self, targets: Sequence[str]) -> dict[str, str]:
+        """The programs that list a machine's GPUs, each with what it would print for these."""
+        return {}
+
     @abc.abstractmethod
     def device_compiler(self, request: CompileRequest) -> DeviceCompiler: ...
 
@@ -144,11 +166,13 @@ class Toolchain(abc.ABC):
         """A better message than a failed build's own, where this vendor's projects are known to fail so."""
         return None
 
-    def cmake_variables(
-        self, scratch: Path, through_launcher: Callable[[], Path], host_headers: Sequence[str]
-    ) -> dict[str, str]:
-        """For a project that calls the device compiler behind CMake's back. `through_launcher` makes a stand-in."""
-        return {}
+    def porting_advice(self, error: str) -> str:
+        """What to change in code that was written for another vendor's GPUs, if that is what the error shows."""
+        return ""
+
+    def for_cmake(self, request: CmakeRequest) -> CmakeSetup:
+        """What leads CMake to this vendor's compiler and to the cell's targets."""
+        return CmakeSetup({}, {})
 
     # Running.
 

@@ -12,7 +12,15 @@ from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter, Torch
 from apex_wheels.system.versions import major_minor
-from apex_wheels.toolchains.base import CompileRequest, DetectedGpu, DeviceCompiler, Sdk, Toolchain
+from apex_wheels.toolchains.base import (
+    CmakeRequest,
+    CmakeSetup,
+    CompileRequest,
+    DetectedGpu,
+    DeviceCompiler,
+    Sdk,
+    Toolchain,
+)
 from apex_wheels.toolchains.cuda_code import CudaCode
 
 logger = logging.getLogger(__name__)
@@ -62,6 +70,14 @@ class Cuda(Toolchain):
         numbers = (self.reported_name(target).removeprefix("sm_") for target in targets)
         return {"TORCH_CUDA_ARCH_LIST": ";".join(f"{n[:-1]}.{n[-1]}" for n in numbers), "CUDA_VISIBLE_DEVICES": ""}
 
+    def gpu_properties(self, target: str) -> dict[str, object]:
+        number = int(self.reported_name(target).removeprefix("sm_"))
+        return {"name": f"NVIDIA {target}", "major": number // 10, "minor": number % 10, "warp_size": 32}
+
+    def gpu_programs(self, targets: Sequence[str]) -> dict[str, str]:
+        capabilities = self.target_variables(targets)["TORCH_CUDA_ARCH_LIST"]
+        return {"nvidia-smi": capabilities.replace(";", "\n")}  # as with --query-gpu=compute_cap
+
     def device_compiler(self, request: CompileRequest) -> DeviceCompiler:
         # Pip's CUDA libraries hold headers, such as cuBLAS's, that a bare toolkit may lack.
         libraries = request.torch.folder.parent / "nvidia"
@@ -79,6 +95,9 @@ class Cuda(Toolchain):
 
     def clangd_flags(self, sdk: Sdk, targets: Sequence[str]) -> list[str]:
         return ["-xcuda", f"--cuda-path={sdk.home}", "--cuda-host-only", "-nocudalib", "--no-cuda-version-check"]
+
+    def for_cmake(self, request: CmakeRequest) -> CmakeSetup:
+        return CmakeSetup({"CUDAARCHS": ";".join(f"{each.removeprefix('sm_')}-real" for each in request.targets)}, {})
 
     def explain_failure(self, output: str, sdk: Sdk, torch: Torch | None) -> StageFailed | None:
         if not (torch and _REFUSES_OTHER_MINOR in output):

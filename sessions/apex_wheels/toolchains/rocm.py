@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,12 +16,23 @@ from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter, Torch
 from apex_wheels.system.scripts import write_script
 from apex_wheels.system.versions import major_minor, parse_version, rocm_of
-from apex_wheels.toolchains.base import Bundler, CompileRequest, DetectedGpu, DeviceCompiler, Sdk, Toolchain
+from apex_wheels.toolchains.base import (
+    Bundler,
+    CmakeRequest,
+    CmakeSetup,
+    CompileRequest,
+    DetectedGpu,
+    DeviceCompiler,
+    Sdk,
+    Toolchain,
+)
 from apex_wheels.toolchains.rocm_code import RocmCode
 
 logger = logging.getLogger(__name__)
 
 _FIRST_HIP_WITH_COMPRESSION = (6, 2)
+# clang 18 began to name templates unlike GCC, which compiled torch. torch gives its own HIP files this flag too.
+_GCC_NAMES = "-fclang-abi-compat=17"
 _CLANG_PATHS = ("bin/amdclang++", "lib/llvm/bin/amdclang++")
 # For an SDK without hipcc, which torch and setup.py files still call. It adds what hipcc adds for compiling a file.
 _HIPCC = """\
@@ -136,14 +147,26 @@ class Rocm(Toolchain):
         return variables
 
     def target_variables(self, targets: Sequence[str]) -> dict[str, str]:
-        return {"PYTORCH_ROCM_ARCH": ";".join(targets), "HIP_PLATFORM": "amd", "HIP_VISIBLE_DEVICES": "-1"}
+        hidden = dict.fromkeys(("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"), "-1")
+        return {"PYTORCH_ROCM_ARCH": ";".join(targets), "HIP_PLATFORM": "amd", **hidden}
+
+    def gpu_properties(self, target: str) -> dict[str, object]:
+        chip = target.partition(":")[0]
+        numbers = {"major": int(chip[3:-2]), "minor": int(chip[-2], 16), "warp_size": _wavefront_size(chip)}
+        return {"name": f"AMD {chip}", "gcnArchName": target, **numbers}
+
+    def gpu_programs(self, targets: Sequence[str]) -> dict[str, str]:
+        chips = [target.partition(":")[0] for target in targets]
+        agents = [f"  Name: {chip}\n  Device Type: GPU\n  Wavefront Size: {_wavefront_size(chip)}" for chip in chips]
+        listers = ("rocm_agent_enumerator", "amdgpu-arch", "offload-arch")
+        return {"rocminfo": "\n".join(agents), **dict.fromkeys(listers, "\n".join(chips))}
 
     def device_compiler(self, request: CompileRequest) -> DeviceCompiler:
         compresses = major_minor(str(request.torch.hip)) >= _FIRST_HIP_WITH_COMPRESSION
         targets = [f"--offload-arch={target}" for target in request.targets]
         return DeviceCompiler(
             kind="clang",
-            flags=[*targets, *request.host_headers, *(["-Xarch_host", "-g"] if request.debug else [])],
+            flags=[*targets, _GCC_NAMES, *request.host_headers, *(["-Xarch_host", "-g"] if request.debug else [])],
             hidden_flags=[*(["--offload-compress"] if compresses else []), *request.prefix_maps],
             host_flags=[],
             unique_id_flag="-cuid=",
@@ -152,17 +175,21 @@ class Rocm(Toolchain):
     def clangd_flags(self, sdk: Sdk, targets: Sequence[str]) -> list[str]:
         return ["-xhip", f"--rocm-path={sdk.home}", f"--offload-arch={targets[0]}", "--cuda-host-only", "-nogpulib"]
 
-    def cmake_variables(
-        self, scratch: Path, through_launcher: Callable[[], Path], host_headers: Sequence[str]
-    ) -> dict[str, str]:
-        # ROCm's FindHIP calls hipcc from commands of its own, which no launcher reaches. A toolchain file is the one
-        # way to name another hipcc from outside the project.
-        hipcc, file = through_launcher(), scratch / "toolchain.cmake"
-        file.write_text(f'set(HIP_HIPCC_EXECUTABLE "{hipcc}" CACHE FILEPATH "")\n', encoding="utf-8")
-        headers = (
-            dict.fromkeys(("HIPFLAGS", "HIPCC_COMPILE_FLAGS_APPEND"), " ".join(host_headers)) if host_headers else {}
-        )
-        return {"CMAKE_TOOLCHAIN_FILE": str(file), "PYTORCH_NVCC": str(hipcc), **headers}
+    def for_cmake(self, request: CmakeRequest) -> CmakeSetup:
+        hipcc = str(request.through_launcher())  # ROCm's FindHIP calls it from commands that no launcher reaches
+        flags = " ".join([_GCC_NAMES, *request.host_headers])
+        variables = {
+            "PYTORCH_NVCC": hipcc,
+            "HIPCC_COMPILE_FLAGS_APPEND": flags,
+            "HIPFLAGS": f"--rocm-path={request.sdk} {flags}",
+        }
+        # CMake's HIP language refuses hipcc.
+        clangs = (request.sdk / folder / "clang++" for folder in ("lib/llvm/bin", "llvm/bin", "bin"))
+        if clang := next(filter(Path.is_file, clangs), None):
+            variables["HIPCXX"] = str(clang)
+        settings = {"HIP_HIPCC_EXECUTABLE": hipcc, "CMAKE_HIP_COMPILER_ROCM_ROOT": str(request.sdk)}
+        settings |= dict.fromkeys(("CMAKE_HIP_ARCHITECTURES", "GPU_TARGETS"), ";".join(request.targets))
+        return CmakeSetup(variables, settings)
 
     def detect_gpus(self) -> list[DetectedGpu]:
         from rocm_bootstrap import detect
@@ -220,6 +247,10 @@ class Rocm(Toolchain):
 def pip_sdk_root(python: Path, log: Path | None = None) -> Path:
     """Where `rocm[devel]` lies in an environment."""
     return Path(process.run([python, "-I", "-m", "rocm_sdk", "path", "--root"], log=log).stdout.splitlines()[-1])
+
+
+def _wavefront_size(chip: str) -> int:
+    return 64 if chip.startswith("gfx9") else 32
 
 
 def _compiler_in(home: Path) -> Path:

@@ -21,6 +21,7 @@ HIP_ONLY = (
     "--rocm-path=",
     "--hip-path=",
     "-fno-gpu-rdc",
+    "-fclang-",
     "-Xarch_",
     "-c",
     "-E",

@@ -78,16 +78,27 @@ def select_extensions(plan: Plan, extensions: list[Any]) -> list[Any]:
         extensions = [extension for extension in extensions if op_name(extension) in plan.facts["prebuilt"]]
     sources = [Path(source) for extension in extensions for source in extension.sources]
     default = plan.request["default_ops"]
-    host_only = [op_name(e) for e in extensions if not kernel_search.needs_gpu_code(e, required=op_name(e) in default)]
+    tree = Path(plan.request["tree"])
+    host_only = [
+        op_name(extension)
+        for extension in extensions
+        if not kernel_search.needs_gpu_code(extension, tree, required=op_name(extension) in default)
+    ]
     plan.declare(host_only=sorted(host_only), files=len(sources))
     return extensions
 
 
 def tell_launcher(request: Request, extensions: list[Any]) -> None:
+    """The launcher works in the tree's root, which may lie above the project."""
+    project, seen_from_root = Path.cwd(), [copy.copy(extension) for extension in extensions]
+    for extension in seen_from_root:
+        extension.sources = [os.path.relpath(source, request["tree"]) for source in extension.sources]
+    os.chdir(request["tree"])
     about = {
         "headers": system.digest(search_path.headers_in_tree()),
-        "precompiled": precompile.choose_sources(extensions, request["may_precompile"]),
+        "precompiled": precompile.choose_sources(seen_from_root, request["may_precompile"]),
     }
+    os.chdir(project)
     Path(request["scratch"], launcher.ABOUT_SOURCES).write_text(json.dumps(about), encoding="utf-8")
 
 
@@ -116,8 +127,12 @@ def take_over_setuptools(plan: Plan) -> None:
         finalize_options(command)
 
     def build_one(command: Any, extension: Any) -> None:
+        if plan.request["hip"] and isinstance(extension.extra_compile_args, dict):
+            extension.extra_compile_args.pop("nvcc_dlink", None)  # HIP has no such step; the launcher sees to it
         own = copy.copy(command)
-        own.build_temp = str(Path(command.build_temp, extension.name))  # torch writes one build.ninja in each
+        # torch writes one build.ninja in each. The object of ../x.cu must stay inside too.
+        levels = max((Path(source).parts.count("..") for source in extension.sources), default=0)
+        own.build_temp = str(Path(command.build_temp, extension.name, *["_"] * levels))
         own.build_extension(extension)
 
     def build_all(command: Any) -> None:
@@ -161,7 +176,11 @@ def main(request_path: str) -> None:
     module, _, attribute = request["backend"].partition(":")
     backend = importlib.import_module(module)
     backend = operator.attrgetter(attribute)(backend) if attribute else backend
-    backend.build_wheel(request["output"], {"--build-option": request["options"]} if request["options"] else None)
+    if request["only_ask"]:
+        hook = getattr(backend, "get_requires_for_build_wheel", lambda _: [])
+        plan.declare(asks_for=list(hook(request["config_settings"] or None)))
+    else:
+        backend.build_wheel(request["output"], request["config_settings"] or None)
 
 
 if __name__ == "__main__":

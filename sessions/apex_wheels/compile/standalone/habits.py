@@ -1,5 +1,79 @@
 """The habits of projects that were written for CUDA, or for another machine, put right in each compiler call."""
 
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or __package__:
+    from . import nvcc_flags, system
+else:
+    import nvcc_flags
+    import system
+
+# In the build's scratch folder.
+CELL = "cell.json"
+STAND_INS = "stand-ins"  # the programs that lead PATH
+CHANGED_FLAGS = "changed-flags.txt"
+GUESSED_TARGETS = "guessed-targets.txt"
+
+# With these, the linker adds code that changes the floating-point mode of the whole process when the library loads.
+_SETS_FLOAT_MODE = re.compile(r"-ffast-math|-Ofast|-funsafe-math-optimizations|-mdaz-ftz|-mpc(32|64|80)")
+_NAMES_TARGETS = re.compile(r"--(?:offload-arch|amdgpu-target|cuda-gpu-arch)=(.*)")
+_UNLINKED_GPU_CODE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__hip|\.llvm\.offloading")  # the names of its sections
+
 
 def adapt(scratch: str, role: str, arguments: list[str]) -> tuple[str, list[str]]:
+    folder = Path(scratch)
+    cell = json.loads((folder / CELL).read_bytes())
+    # A compiler that calls `gcc` itself must not come back to the launcher.
+    os.environ["PATH"] = os.environ.get("PATH", "").removeprefix(f"{folder / STAND_INS}{os.pathsep}")
+    changes: list[str] = []
+    if "-shared" in arguments:
+        changes = [f"{word} was dropped when linking" for word in arguments if _SETS_FLOAT_MODE.fullmatch(word)]
+        arguments = [word for word in arguments if not _SETS_FLOAT_MODE.fullmatch(word)]
+    if cell["hip"] and role == "device":
+        arguments, translated = nvcc_flags.translate(arguments)
+        changes += translated
+        _stop_at_a_guess(folder, cell, arguments)
+    if cell["hip"] and role in ("host", "c") and "-shared" in arguments:
+        arguments = _with_gpu_code_linked(folder, cell, arguments)
+    for change in changes:
+        system.append_line(folder / CHANGED_FLAGS, change)
     return role, arguments
+
+
+def uncovered(chips: list[str], named: list[str]) -> list[str]:
+    """The chips that a project did not think of when it named these. Each CDNA chip differs; RDNA comes in series."""
+
+    def series(chip: str) -> str:
+        return chip if chip.startswith("gfx9") else chip[:-1]
+
+    return [chip for chip in chips if series(chip) not in map(series, named)]
+
+
+def _stop_at_a_guess(folder: Path, cell: dict[str, Any], arguments: list[str]) -> None:
+    """The launcher swaps a project's targets for the cell's, but not the macros and files that it chose for them."""
+    lists = [found[1] for found in map(_NAMES_TARGETS.fullmatch, arguments) if found]
+    named = re.findall(r"gfx[0-9a-f]{3,4}\b", " ".join(lists))
+    is_probe = any(word.startswith(f"{folder}/tmp/") for word in arguments)
+    if named and uncovered(cell["chips"], named) and not (is_probe or cell["targets_may_be_swapped"]):
+        system.append_line(folder / GUESSED_TARGETS, " ".join(named))
+        sys.exit(f"The project compiles for {', '.join(named)}, and the cell is for {', '.join(cell['chips'])}.")
+
+
+def _with_gpu_code_linked(folder: Path, cell: dict[str, Any], arguments: list[str]) -> list[str]:
+    """With -fgpu-rdc, objects hold GPU code that only hipcc can link. It joins them into one that g++ can take."""
+    objects = [word for word in arguments if word.endswith(".o") and Path(word).is_file()]
+    unlinked = [name for name in objects if _UNLINKED_GPU_CODE.search(Path(name).read_bytes())]
+    if not unlinked:
+        return arguments
+    joined = str(folder / "tmp" / f"{os.getpid()}.o")
+    targets = [f"--offload-arch={target}" for target in cell["targets"]]
+    partial_link = [nvcc_flags.RELOCATABLE, "--hip-link", "-r", "-no-hip-rt", "-nostdlib"]
+    code, _ = system.spawn([str(folder / "sdk" / "bin" / "hipcc"), *partial_link, *targets, *unlinked, "-o", joined])
+    if code:
+        sys.exit(code)
+    return [joined if word == unlinked[0] else word for word in arguments if word not in unlinked[1:]]

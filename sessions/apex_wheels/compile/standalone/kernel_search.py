@@ -13,9 +13,9 @@ def device_sources(extension: Any) -> list[Path]:
     return [Path(source) for source in extension.sources if source.endswith((".cu", ".hip"))]
 
 
-def launches_kernels(extension: Any) -> bool:
-    """Reads the device sources and the headers that they reach inside the tree, which is the current folder."""
-    tree = Path.cwd().resolve()
+def launches_kernels(extension: Any, tree: Path) -> bool:
+    """Reads the device sources and the headers that they reach inside the tree."""
+    tree = tree.resolve()
     pending, seen = device_sources(extension), set()
     while pending:
         path = pending.pop().resolve()
@@ -30,6 +30,6 @@ def launches_kernels(extension: Any) -> bool:
     return False
 
 
-def needs_gpu_code(extension: Any, *, required: bool) -> bool:
+def needs_gpu_code(extension: Any, tree: Path = Path(), *, required: bool) -> bool:
     """A recipe's default ops get no benefit of the doubt."""
-    return bool(device_sources(extension)) and (required or launches_kernels(extension))
+    return bool(device_sources(extension)) and (required or launches_kernels(extension, tree))

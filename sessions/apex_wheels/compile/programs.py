@@ -1,0 +1,105 @@
+"""What a build finds when it looks around: the cell's GPU and a fixed set of programs, on whichever machine it runs."""
+
+import fnmatch
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from apex_wheels.compile.cmake import project_folder
+from apex_wheels.compile.launching import STANDALONE
+from apex_wheels.compile.standalone.habits import CELL, STAND_INS
+from apex_wheels.compile.tools import Tools
+from apex_wheels.plan.job import Job
+from apex_wheels.system.scripts import write_alias, write_script
+
+# Every builder has these, or cannot build at all.
+_USUAL_PROGRAMS = """
+    [ awk basename bash cat chmod cmp comm cp cut date dd diff dirname du echo egrep env expr false fgrep find getconf
+    grep gzip head hostname id install ldd ln ls md5sum mkdir mktemp mv nice nproc od paste patch printf pwd readlink
+    realpath rm rmdir sed seq sh sha1sum sha256sum sleep sort stat tail tar tee test timeout touch tr true uname uniq wc
+    which xargs git git-* make ninja ar as c++filt ld ld.bfd nm objcopy objdump ranlib readelf strip c++ cc g++ gcc
+""".split()  # noqa: SIM905
+_KNOWS_ROCM = re.compile(rb"rocm|(?<![a-z])hip", re.IGNORECASE)
+_IMPORTED = re.compile(rb"^\s*(?:from|import) +(\w+)", re.MULTILINE)
+_PRETENDED_CUDA = "12.8"
+_NVCC = """\
+#!/bin/sh
+case "$*" in
+  "" | -V | --version) echo "Cuda compilation tools, release {version}, V{version}.0 (hipcc stands in for nvcc)" ;;
+  *) exec {hipcc} "$@" ;;
+esac
+"""
+
+
+def surroundings(job: Job, tools: Tools, tree: Path, env: Mapping[str, str], *, cmake: bool) -> dict[str, str]:
+    """Lay them out beside the tree. Returns `env`, changed so that it leads to them."""
+    scratch, toolchain, targets = tree.parent, job.toolchain, job.family.targets
+    stand_ins, site = scratch / STAND_INS, scratch / "site"
+    gpu_programs = toolchain.gpu_programs(targets)
+    for name, output in gpu_programs.items():
+        write_script(stand_ins / name, f"#!/bin/sh\nprintf '%s\\n' {shlex.quote(output)}\n")
+    compilers = dict.fromkeys(("c++", "g++"), env["CXX"]) | dict.fromkeys(("cc", "gcc"), env.get("APEX_WHEELS_CC", ""))
+    for name, entry in compilers.items():
+        if entry:
+            write_alias(stand_ins / name, [entry])
+    # Such a project looks for nvcc to decide whether it builds its kernels. CMake would go on to test the compiler.
+    pretends_cuda = toolchain.needs_hipify and not cmake and _knows_only_cuda(project_folder(job.recipe, tree))
+    variables = _pretend_cuda(scratch, env["PYTORCH_NVCC"]) if pretends_cuda else {}
+    cell = {
+        "tree": str(tree),
+        "targets": targets,
+        "chips": job.family.chips,
+        "gpu": toolchain.gpu_properties(targets[0]),
+        "gpu_programs": list(gpu_programs),
+        "hip": toolchain.needs_hipify,
+        "pretended_cuda": _PRETENDED_CUDA if pretends_cuda else None,
+        # apex's builder guesses too, but the one macro that follows from its guess is put right with the target.
+        "targets_may_be_swapped": job.recipe.jit_loader,
+    }
+    (scratch / CELL).write_text(json.dumps(cell), encoding="utf-8")
+    site.mkdir()
+    shutil.copyfile(STANDALONE / "cell_gpu.py", site / "sitecustomize.py")
+    programs = _link_programs(scratch / "programs", job.recipe.programs)
+    search_paths = {"PATH": [stand_ins, tools.python.scripts, scratch / "sdk" / "bin", programs], "PYTHONPATH": [site]}
+    for name, folders in search_paths.items():
+        of_the_recipe = [env[name]] if name in job.recipe.env else []
+        variables[name] = os.pathsep.join([*map(str, folders), *of_the_recipe])
+    return {**env, **variables}
+
+
+def _link_programs(folder: Path, of_the_recipe: tuple[str, ...]) -> Path:
+    folder.mkdir()
+    wanted = re.compile("|".join(map(fnmatch.translate, (*_USUAL_PROGRAMS, *of_the_recipe))))
+    for program in _programs_on_path(wanted):
+        if not (folder / program.name).is_symlink():
+            (folder / program.name).symlink_to(program)
+    return folder
+
+
+def _programs_on_path(wanted: re.Pattern[str]) -> Iterator[Path]:
+    for folder in map(Path, os.get_exec_path()):
+        names = os.listdir(folder) if folder.is_dir() and os.access(folder, os.R_OK) else []  # noqa: PTH208 - speed
+        for program in (folder.absolute() / name for name in names if wanted.match(name)):
+            poses_as_a_compiler = program.resolve().name.endswith("ccache") and not program.name.endswith("ccache")
+            if program.is_file() and os.access(program, os.X_OK) and not poses_as_a_compiler:
+                yield program
+
+
+def _knows_only_cuda(project: Path) -> bool:
+    """Whether neither setup.py nor the project's modules that it imports say a word about ROCm."""
+    scripts = list(project.glob("setup.py"))
+    for name in {found.decode() for script in scripts for found in _IMPORTED.findall(script.read_bytes())}:
+        scripts += [*project.glob(f"{name}.py"), *project.glob(f"{name}/*.py")]
+    return not any(_KNOWS_ROCM.search(script.read_bytes()) for script in scripts)
+
+
+def _pretend_cuda(scratch: Path, hipcc: str) -> dict[str, str]:
+    home = scratch / "cuda"
+    home.mkdir()
+    nvcc = write_script(home / "bin" / "nvcc", _NVCC.format(version=_PRETENDED_CUDA, hipcc=shlex.quote(hipcc)))
+    (scratch / STAND_INS / "nvcc").symlink_to(nvcc)
+    return {"CUDA_HOME": str(home)}

@@ -1,0 +1,104 @@
+"""nvcc's flags, as clang takes them for HIP."""
+
+import re
+from collections.abc import Iterator
+
+# Each has a value, after `=` or as the next word. They tune nvcc's own steps or its messages, or name NVIDIA's GPUs.
+_DROPPED_WITH_VALUE = re.compile(
+    r"-X(ptxas|fatbin|cudafe|nvlink|cicc|archive)|--(ptxas|fatbin|nvlink|archive)-options"
+    r"|--?(diag-(suppress|warn|error)|maxrregcount|threads|split-compile(-extended)?|keep-dir|cudart|cudadevrt"
+    r"|prec-(div|sqrt)|compress-mode|static-global-template-stub|device-entity-has-hidden-visibility|frandom-seed)"
+    r"|-(t|gencode|arch|code|ccbin|dopt|Ofc|opt-info)"
+    r"|--(generate-code|gpu-architecture|gpu-code|compiler-bindir|dopt|Ofast-compile|optimization-info)"
+)
+_DROPPED = re.compile(
+    r"--?(expt-relaxed-constexpr|(expt-)?extended-lambda|allow-unsupported-compiler|forward-unknown-[\w-]+|keep"
+    r"|restrict|extra-device-vectorization|no-compress|(no-)?display-error-number|no-host-device-[\w-]+"
+    r"|Wno-deprecated-gpu-targets|Wext-lambda-captures-this|Wdefault-stream-launch|Wmissing-launch-bounds)"
+    r"|-(G|lineinfo|res-usage|src-in-ptx|dlto|lto|ewp|err-no|no-err-no)"
+    r"|--(device-debug|debug|generate-line-info|resource-usage|source-in-ptx|dlink-time-opt|extensible-whole-program)"
+)
+_FLUSH = "-fgpu-flush-denormals-to-zero"
+# Not -ffast-math, which also assumes that no value is infinite or NaN. nvcc's flag does not.
+_FAST_MATH = [_FLUSH, "-fno-hip-fp32-correctly-rounded-divide-sqrt"]
+RELOCATABLE = "-fgpu-rdc"
+_SWITCHES = {
+    "use_fast_math": _FAST_MATH,
+    "disable-warnings": ["-w"],
+    **{name: [RELOCATABLE, "-c"] for name in ("dc", "device-c")},
+}
+# By name and value. A value that is not listed is clang's default.
+_CHOICES = {
+    "ftz": {"true": [_FLUSH]},
+    "fmad": {"false": ["-ffp-contract=off"]},
+    "default-stream": {"per-thread": ["-fgpu-default-stream=per-thread"]},
+    **{name: {"true": [RELOCATABLE]} for name in ("rdc", "relocatable-device-code")},
+}
+_RENAMED = {
+    "--pre-include": "-include",
+    "--include-path": "-I",
+    "--system-include": "-isystem",
+    "--define-macro": "-D",
+    "--undefine-macro": "-U",
+}
+_WARNING_KINDS = re.compile(r"(all-warnings|cross-execution-space-call|reorder|default-stream-launch|ext-lambda)\S*")
+_FOR_THE_HOST = ("-Xcompiler", "--compiler-options")
+_FOR_EVERY_PASS = re.compile(r"-[DUI].+|-f(PIC|pic)|-std=.*")
+# g++ links the result, with another OpenMP library than clang's code would call. Without the flag, loops run serially.
+_NOT_FOR_CLANG = re.compile(r"-fopenmp|-W(?![apl],).*|-O.*|-g.*|-rdynamic|-fno-gnu-unique")
+
+
+def translate(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The command for clang, and a phrase for each flag that was changed."""
+    command: list[str] = []
+    changes = []
+    for given, translated in _each_flag(arguments):
+        command += translated
+        if translated != given:
+            outcome = f"became {' '.join(translated)}" if translated else "was dropped"
+            changes.append(f"{' '.join(given)} {outcome}")
+    if RELOCATABLE in command:  # torch adds the opposite unless it sees clang's spelling
+        command = [word for word in command if word != "-fno-gpu-rdc"]
+    return command, changes
+
+
+def _each_flag(arguments: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Each flag with its value, and what takes its place."""
+    at = 0
+    while at < len(arguments):
+        word = arguments[at]
+        name, *joined = re.split(r"[= ]", word, maxsplit=1)
+        value = "".join(joined or arguments[at + 1 : at + 2])
+        translated = _with_value(name, value)
+        length = 1 if translated is None or joined else 2
+        yield arguments[at : at + length], _alone(word) if translated is None else translated
+        at += length
+
+
+def _alone(word: str) -> list[str]:
+    if _DROPPED.fullmatch(word):
+        return []
+    return _SWITCHES.get(word.lstrip("-"), [word]) if word.startswith("-") else [word]
+
+
+def _with_value(name: str, value: str) -> list[str] | None:
+    """None if `name` is no flag of nvcc's that takes a value."""
+    if _DROPPED_WITH_VALUE.fullmatch(name) or (name in ("-Werror", "--Werror") and _WARNING_KINDS.fullmatch(value)):
+        return []
+    if name.startswith("-") and name.lstrip("-") in _CHOICES:
+        return _CHOICES[name.lstrip("-")].get(value, [])
+    if name in _RENAMED:
+        return [word for each in value.split(",") for word in (_RENAMED[name], each)]
+    if name in _FOR_THE_HOST:
+        return [word for flag in re.findall(r"""[^\s,'"]+""", value) for word in _for_the_host(flag)]
+    if name in ("-x", "--x") and value == "cu":
+        return ["-x", "hip"]
+    if name in ("-std", "--std") and value.startswith("c++"):
+        return [f"-std={value}"]
+    return None
+
+
+def _for_the_host(flag: str) -> list[str]:
+    if _NOT_FOR_CLANG.fullmatch(flag):
+        return []
+    return [flag] if _FOR_EVERY_PASS.fullmatch(flag) else ["-Xarch_host", flag]
