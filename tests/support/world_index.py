@@ -47,6 +47,7 @@ def sdk_files(hipcc="7.2.53211-stub", prefix="_rocm_sdk_devel/"):
         f"{prefix}bin/hipcc.py": (FILES / "hipcc.py").read_text(),
         f"{prefix}bin/version": hipcc,
         f"{prefix}include/hip/hip_runtime.h": "",
+        f"{prefix}include/hipblas/hipblas.h": "",
     }
 
 
