@@ -1,0 +1,45 @@
+"""Which of the team's projects a source asks for, as far as that is known before a wheel exists."""
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+
+from packaging.utils import canonicalize_name
+
+from apex_wheels.plan.config import Config
+from apex_wheels.plan.metadata import ProjectFiles
+from apex_wheels.plan.packages import parse_requirement
+from apex_wheels.plan.runtime_requirements import runtime_requirements
+from apex_wheels.projects import project_named
+from apex_wheels.records.recipe import Recipe
+from apex_wheels.system.errors import ApexWheelsError
+
+
+def names_asked_for(project: str, config: Config, files: ProjectFiles, run: Collection[str]) -> set[str]:
+    """All that it needs to run and to be tested, but torch. Its files are read only if it may have a sibling."""
+    recipe = config.projects[project]
+    names = [*recipe.needs, *(parse_requirement(line).name for line in recipe.smoke.requirements)]
+    if {*run, *config.matrix.projects} != {project}:
+        with contextlib.suppress(ApexWheelsError):  # locking its packages meets that again, and records it
+            stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
+            names += [each.name for each in stated.lines]
+    return {canonicalize_name(name) for name in names} - {"torch"}
+
+
+def answering_to(names: Collection[str], projects: Sequence[str], recipes: Mapping[str, Recipe]) -> tuple[str, ...]:
+    return tuple(project for project in projects if not _spellings(project, recipes).isdisjoint(names))
+
+
+def missing_from(run: Sequence[str], asked_for: Collection[str], config: Config) -> list[str]:
+    """The siblings that a run lacks, as words for --project. Otherwise the default index would supply a namesake."""
+    listed = {word.partition("==")[0].strip(): word for word in config.matrix.projects}
+    named = {name: name for project in run for name in config.projects[project].needs}
+    words = {canonicalize_name(name): word for name, word in (named | listed).items()}
+    present = {spelling for project in run for spelling in _spellings(project, config.projects)}
+    wanted = set(asked_for) - present
+    return [word for name, word in words.items() if not _spellings(name, config.projects).isdisjoint(wanted)]
+
+
+def _spellings(project: str, recipes: Mapping[str, Recipe]) -> set[str]:
+    name = canonicalize_name(project)
+    own = [recipe.distribution for key, recipe in recipes.items() if canonicalize_name(key) == name]
+    return {name, *map(canonicalize_name, own)}
