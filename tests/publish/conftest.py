@@ -29,6 +29,9 @@ def upstream(upstream_files, tmp_path, monkeypatch):
     """Serves `amd/`, and `pypi/` as the default index."""
     with serve(shutil.copytree(upstream_files, tmp_path / "upstreams")) as server:
         upstreams.use_default_index(monkeypatch, f"{server.url}/pypi/", tmp_path / "uv")
+        settings = tmp_path / "upstream.toml"
+        settings.write_text(f'[indexes.stand-in]\nurl = "{server.url}/amd/"\npublic = true')
+        monkeypatch.setenv("APEX_WHEELS_CONFIG", str(settings))
         yield server
 
 

@@ -27,14 +27,15 @@ def fail_once(monkeypatch, method, ending):
 
 
 def test_an_unfinished_publish_is_left_to_its_owner_or_to_a_repair(desk, site, monkeypatch):
-    unfinished = desk.build(version="1.0+a")
-    fail_once(monkeypatch, "put", "_catalog.json")
+    unfinished = desk.build(version="1.2+a")
+    fail_once(monkeypatch, "put", "00000001.json")
     assert "No space" in desk.dev("publish", code=1).err
     later = desk.release(version="1.1+a")
     assert list(site.packages()) == [later.name]
     assert f"unlisted wheel: {INDEX}{unfinished.name}" in desk.dev("verify-index", code=1).out
     desk.dev("verify-index", "--repair")
     assert "_tested-on" in site.json_files()[unfinished.name]
+    assert site.packages()[unfinished.name].is_yanked  # it must not replace what was published since
     site.assert_no_link_dangles()
 
 
@@ -59,13 +60,15 @@ def test_prune_spares_the_torch_that_a_remaining_wheel_needs(desk, site):
     assert set(site.packages(project="torch")) == {needed.name, newest.name}
 
 
-def test_prune_spares_a_tested_wheel_over_a_newer_untested_one(desk, site):
+def test_prune_spares_a_tested_wheel_beside_the_last_untested_one(desk, site):
     desk.configure("[families.gfx94X-dcgpu]\ntest = false")
     tested = desk.release(version="1.0+a")
     desk.build(version="1.1+a", smoke=None)
     desk.dev("publish", "--allow-untested")
+    last = desk.build(version="1.2+a", smoke=None)
+    desk.dev("publish", "--allow-untested")
     desk.dev("prune", "--older-than", 0, "--yes")
-    assert list(site.packages()) == [tested.name]
+    assert list(site.packages()) == [tested.name, last.name]
 
 
 def test_diff_finds_a_wheel_that_was_only_staged(desk):
@@ -94,9 +97,9 @@ def test_a_catalog_of_the_wrong_shape_is_rebuilt_unless_a_newer_release_wrote_it
     site.put(key, b'{"schema_version": 1, "files": [{}]}')
     assert "damaged catalog" in desk.dev("verify-index", "--repair").out
     assert list(site.packages()) == [wheel.name]
-    site.put(key, b'{"schema_version": 2}')
+    site.put(key, b'{"schema_version": 3}')
     before = site.snapshot()
-    assert "upgrade" in desk.dev("verify-index", "--repair", code=2).err
+    assert "Upgrade" in desk.dev("verify-index", "--repair", code=2).err
     assert site.snapshot() == before
 
 

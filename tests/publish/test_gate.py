@@ -1,4 +1,3 @@
-import json
 import shlex
 import sys
 
@@ -16,7 +15,6 @@ from apex_wheels.records.smoke import Gpu, SmokeRecord
 from tests.support.publish_suite import MARKUP, backdate
 from tests.support.results import make_lock
 from tests.support.sites import FAMILY, STAGING, Desk, FolderSite
-from tools.mirror.server import serve
 
 CELL = "3.12-release2.9-gfx94X-dcgpu"
 NO_RUNNER = ("3.12", "release/2.9", "gfx908")
@@ -32,7 +30,9 @@ AZURE = {
     "BUILD_SOURCEBRANCH": "refs/heads/main",
     "BUILD_REASON": "Schedule",
 }
-TRUST = '[channels.nightly]\nrepository = "team/wheels"\n[channels.release]\nrepository = "team/wheels"\n'
+TRUST = "".join(
+    f'[channels.{name}]\nrepository = "team/wheels"\nroot = "../{name}"\n' for name in ("nightly", "release")
+)
 
 
 @pytest.fixture
@@ -87,13 +87,13 @@ def test_pass_fail_and_no_runner(desk, site):
     assert list(site.packages("v2/gfx950-dcgpu/")) == [stale.name]
     public = site.json_files("v2/gfx908/")[untested.name]
     assert (public["_untested"], public["_jit-only"]) == ("gfx908 has no GPU runner", True)
-    assert "untested: gfx908 has no GPU runner" in (site.root / "v2/gfx908/apex/index.html").read_text()
+    assert "Untested: gfx908 has no GPU runner" in (site.root / "v2/gfx908/apex/index.html").read_text()
     front = BeautifulSoup(site.front_page(), "html.parser")
     cells = {title.text: title.find_next("td") for title in front.find_all("h2")}
     assert f"Tested on {MARKUP}" in cells["apex for gfx94X-dcgpu"].text
     assert "Untested: gfx908 has no GPU runner" in cells["apex for gfx908"].text
     assert "JIT-only" in cells["apex for gfx908"].text
-    assert f"its smoke test failed: {MARKUP}" in cells["apex for gfx950-dcgpu"].text
+    assert MARKUP not in cells["apex for gfx950-dcgpu"].text  # a test's own words are never published
     old, new = (time["datetime"] for time in cells["apex for gfx950-dcgpu"].find_all("time"))
     assert old[:10] < new[:10]
     assert len(front.find_all("script")) == 1
@@ -110,7 +110,7 @@ def test_nothing_publishes_a_failed_or_unaudited_wheel(desk, site, flags):
         edit(Manifest, wheel.parent / "manifest.json", stages=stages)
     said = desk.dev("publish", *flags, code=3).err
     assert all(reason in said for reason in ("failed: NaN", "audit failed", "failed: halved", "failed: cannot install"))
-    assert not site.root.exists()
+    assert not [key for key in site.snapshot() if key.startswith("v2")]
 
 
 def test_a_failure_is_remembered_when_its_record_is_gone(desk, site):
@@ -119,7 +119,7 @@ def test_a_failure_is_remembered_when_its_record_is_gone(desk, site):
     desk.build(*NO_RUNNER, smoke="failed", reason="NaN")
     desk.dev("publish", code=3)
     desk.build(*NO_RUNNER, smoke=None)
-    assert "NaN" in desk.dev("publish", "--allow-untested", code=3).err
+    assert "failed its test" in desk.dev("publish", "--allow-untested", code=3).err
 
 
 @pytest.mark.parametrize("level", ["usual", "deep"])
@@ -133,9 +133,9 @@ def test_only_a_later_pass_as_deep_clears_a_staged_failure(desk, site, level):
     desk.dev("publish", code=3)
 
     def assert_held_back():
-        desk.dev("publish", "--staging")
-        assert "NaN" in site.json_files(STAGING)[wheel.name]["_untested"]
-        assert "NaN" in desk.dev("publish", code=3).err
+        desk.dev("publish", "--staging", code=3)
+        assert site.json_files(STAGING)[wheel.name]["_verdict"] == "Failed its test: check failed"
+        desk.dev("publish", code=3)
 
     record.write_bytes(earlier_pass)  # as another machine still has it
     assert_held_back()
@@ -147,15 +147,6 @@ def test_only_a_later_pass_as_deep_clears_a_staged_failure(desk, site, level):
     assert "_tested-on" in site.json_files(STAGING)[wheel.name]
     desk.dev("publish")
     assert list(site.packages()) == [wheel.name]
-
-
-def test_a_released_wheel_that_fails_later_is_pointed_out_until_it_is_yanked(desk):
-    wheel = desk.build(*NO_RUNNER, smoke=None)
-    desk.dev("publish", "--allow-untested")
-    desk.build(*NO_RUNNER, smoke="failed", reason="NaN")
-    assert f"invoke yank {wheel.name}" in desk.dev("publish", code=3).err
-    desk.dev("yank", wheel.name)
-    assert "invoke yank" not in desk.dev("publish", code=3).err
 
 
 def test_allow_untested_does_not_serve_a_family_with_a_runner(desk):
@@ -205,7 +196,7 @@ def test_promotion_takes_only_the_tested_wheel_and_upgrades_its_label(desk, site
         desk.dev("publish", "--staging")
     wheel = desk.release(version="1.9.0+a")
     assert list(site.packages()) == [wheel.name]
-    assert "will lose to apex-1.10.0+a" in desk.dev("publish", "--staging").err
+    desk.dev("publish", "--staging")
     desk.build(version="1.9.0+a", smoke=None)
     desk.dev("publish", "--staging")
     assert "_tested-on" in site.json_files(STAGING)[wheel.name]
@@ -222,23 +213,29 @@ def test_a_newer_torch_branch_is_no_rival(desk):
     desk.build(torch="nightly", version="1.11+a")
     desk.dev("publish")
     desk.build()
-    assert "will lose" not in desk.dev("publish").err
+    (wheel,) = (each for each in desk.dev("publish", "--json").json["published"] if "release" in each["cell"])
+    assert not wheel["warnings"]
+    assert "pip takes 1.11+a, which is for another torch" in wheel["notes"][-1]
 
 
-def test_a_set_is_published_only_whole(desk, site):
-    projects = ("pytorch", "torchvision", "apex")
-    desk.build(projects=projects)
-    desk.build(project="pytorch", projects=projects, version="2.9.1+rocm7.2.4")
-    assert "torchvision did not pass" in desk.dev("publish", code=3).err
-    desk.build(project="torchvision", projects=projects, smoke="failed")
-    assert len(desk.dev("publish", "--json", code=3).json["refused"]) == 3
-    desk.build(project="torchvision", projects=projects, source={"commit": "b" * 40})
+def test_a_wheel_waits_only_for_the_projects_that_it_needs(desk, site):
+    run = {"projects": ("pytorch", "torchvision", "ourlib", "apex")}
+    torch = desk.build(project="pytorch", version="2.9.1+rocm7.2.4", smoke="failed", **run)
+    run["built_against"] = torch
+    desk.build(**run)
+    desk.build(project="ourlib", requires=["torchvision"], **run)
+    desk.build(project="torchvision", smoke="failed", **run)
+    assert len(desk.dev("publish", "--json", code=3).json["refused"]) == 4
+    assert site.projects() == []
+    desk.build(project="pytorch", version="2.9.1+rocm7.2.4", projects=run["projects"])
+    assert "(ourlib): it needs torchvision, which was refused" in desk.dev("publish", code=3).err
+    assert site.projects() == ["apex", "torch"]
+    assert "it needs torchvision, and the index has no" in desk.dev("publish", "--project", "ourlib", code=3).err
+    desk.build(project="torchvision", source={"commit": "b" * 40}, **run)
     assert "different runs" in desk.dev("publish", code=3).err
-    assert not site.root.exists()
-    desk.build(project="torchvision", projects=projects)
-    desk.build(project="deepspeed", smoke=None)
-    desk.dev("publish", code=3)
-    assert site.projects() == ["apex", "torch", "torchvision"]
+    desk.build(project="torchvision", **run)
+    desk.dev("publish")
+    assert site.projects() == ["apex", "ourlib", "torch", "torchvision"]
 
 
 def test_a_lock_says_what_must_be_there(desk, site, monkeypatch):
@@ -277,7 +274,7 @@ def test_only_the_trusted_pipeline_publishes(desk, monkeypatch, channel, variabl
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert (objection or "") in desk.invoke("publish", f"--{channel}", code=3 if objection else 0).err
-    assert (desk.home / ".work/index" / channel).exists() == (objection is None)
+    assert (desk.home.parent / channel).exists() == (objection is None)
 
 
 @pytest.mark.parametrize("source", [{"dirty": True}, {"chosen_by": "user"}, {"chosen_by": "folder"}, {"commit": None}])
@@ -298,7 +295,7 @@ def test_upkeep_of_a_protected_channel_needs_confirming(desk, monkeypatch):
         for name, value in GITHUB.items():
             pipeline.setenv(name, value)
         desk.invoke("publish", "--nightly")
-    site = FolderSite(desk.home / ".work/index/nightly")
+    site = FolderSite(desk.home.parent / "nightly")
     desk.invoke("yank", wheel.name, "--nightly", code=3)
     desk.invoke("verify-index", "--nightly", "--repair", code=3)
     desk.invoke("yank", wheel.name, "--nightly", "--dry")
@@ -331,19 +328,21 @@ def test_wrong_destinations(desk, words, code, message):
     assert message in said and "secret" not in said
 
 
-def test_install_commands_name_what_torch_needs_and_no_credentials(desk, site, tmp_path):
-    pins = ("rocm==7.10.0a1 --hash=sha256:00", "rocm-sdk-devel==7.10.0a1", "numpy==2.4", "torch==2.9.1a0")
-    with serve(tmp_path / "empty") as server:
-        index = f"{server.url}/a b/"
-        wheel = desk.build(packages={"index": index, "multi_arch": True, "pins": pins})
-        document = json.loads((wheel.parent / "manifest.json").read_text())
-        document["lock"]["packages"]["only"]["index"] = index.replace("//", "//user:secret@")
-        (wheel.parent / "manifest.json").write_text(json.dumps(document))
-        outcome = desk.dev("publish", "--json")
-    assert "secret" not in outcome.out + outcome.err
-    assert not [key for key in site.snapshot() if b"secret" in (site.root / key).read_bytes()]
-    wanted = ["--index-url", index, "torch[device-gfx942]==2.9.1+rocm7.2.4", "rocm==7.10.0a1", "&&"]
-    assert shlex.split(outcome.json["published"][0]["uv"])[3:8] == wanted
+@pytest.mark.parametrize(
+    ("settings", "words", "event", "message"),
+    [
+        ("", ["--nightly"], "schedule", "has no root"),
+        ('root = "index"', ["--nightly"], "schedule", "this job's own folder"),
+        ("", ["--dev"], "schedule", "this job's own folder"),
+        ("", ["--dev"], "push", None),
+    ],
+)
+def test_a_nightly_does_not_publish_into_a_folder_that_ends_with_it(desk, monkeypatch, settings, words, event, message):
+    desk.configure(f'[channels.nightly]\nrepository = "team/wheels"\n{settings}')
+    desk.build()
+    for name, value in (GITHUB | {"GITHUB_EVENT_NAME": event}).items():
+        monkeypatch.setenv(name, value)
+    assert (message or "") in desk.invoke("publish", *words, code=3 if message else 0).err
 
 
 def test_a_version_that_pypi_could_have_is_installed_by_its_url(desk, site):

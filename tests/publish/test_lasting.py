@@ -72,11 +72,15 @@ def test_a_copy_that_has_changed_is_reported(desk, site, build):
     assert f"the copy {key} has changed" in the_problem(desk, wheel)
 
 
-def test_so_it_is_for_a_wheel_whose_entry_names_no_files(desk, build, upstream):
-    wheel = build()
-    shutil.rmtree(upstream.folder / "amd/torch")
-    desk.dev("publish")
-    assert f"no longer has torch {OLD_TORCH}" in the_problem(desk, wheel)
+@pytest.mark.parametrize("gone", ["amd/torch", f"amd/torch/{TORCH_FILE}", "amd"])
+def test_a_wheel_whose_torch_is_gone_does_not_replace_one_that_installs(desk, site, build, fresh, upstream, gone):
+    build()
+    line = desk.dev("publish", "--with-torch", "--json").json["published"][0]["shared"]["uv"]
+    build(version=f"{OLD}.2", torch=NEW_TORCH)
+    path = upstream.folder / gone.replace(OLD_TORCH, NEW_TORCH)
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert "nobody could install it without its torch" in desk.dev("publish", code=3).err
+    assert fresh().run(line) == whole_set()
 
 
 @pytest.mark.parametrize("project", ["cxxfilt", "numpy"])  # the wheel requires one, and its torch the other
@@ -234,7 +238,4 @@ def test_a_published_credential_is_reported_without_being_shown(desk, site, url)
     assert found == by_hand | {"_catalog.json", "apex/index.html", "index.html"}
     repair = desk.dev("verify-index", "--repair", code=1)
     assert "revoke" in repair.out and "hunter2" not in json.dumps([vars(outcome), vars(repair)])
-    assert problems(desk.dev("verify-index", "--json", code=1)) == {("credential", key) for key in by_hand}
-    site.remove(manifest)
-    desk.dev("publish")
     assert problems(desk.dev("verify-index", "--json", code=1)) == {("credential", f"{wheel.name}.metadata")}

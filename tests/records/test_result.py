@@ -41,7 +41,7 @@ def test_a_deep_failure_outlives_a_rebuild_and_a_cut_copy_until_a_deep_pass(worl
     world.run("smoke", "--deep", env=ON_GPU, code=1)
     wheel, whole = world.wheel(), world.wheel().read_bytes()
 
-    assert call.json("build", "--force")[0]["outcome"] == "built, failed its test"
+    assert call.json("build", "--force", code=1)[0]["outcome"] == "built, failed its test"
     assert world.wheel().read_bytes() == whole
     assert "the gradient is wrong" in call("publish", "--dev", code=3)
 
@@ -190,7 +190,7 @@ def test_a_build_that_cannot_check_its_environment_does_not_leave_the_old_result
 def test_a_failure_that_only_an_earlier_release_recorded_outlives_a_rebuild(world, call, bench):
     assert bench.build() and not bench.smoke("--deep", passes=False)
     shutil.rmtree(world.result() / "verdicts")
-    assert bench.build("--force")
+    assert not bench.build("--force")
     assert SmokeRecord.read(world.result() / "smoke.json").failed_deep
     call("publish", "--dev", code=3)
 
@@ -219,21 +219,14 @@ def test_a_pass_on_a_machine_that_never_saw_the_failure_does_not_lift_it(world, 
     call("publish", "--dev")
 
 
-@pytest.mark.parametrize(
-    ("rebuilt", "said"),
-    [
-        ({}, "apex has since been rebuilt outside the set"),
-        ({"projects": ("apex", "torchvision"), "source": {"commit": "b" * 40}}, "different runs"),
-    ],
-)
-def test_status_shows_a_set_that_publish_refuses(world, call, rebuilt, said):
-    dist = world.home / ".work" / "dist"
-    for project in ("apex", "torchvision"):
-        make_result(dist, PYTHON, project=project, projects=("apex", "torchvision"))
+def test_status_shows_a_wheel_whose_sibling_has_been_rebuilt_from_other_sources(world, call):
+    dist, both = world.home / ".work" / "dist", {"projects": ("apex", "torchvision")}
+    make_result(dist, PYTHON, **both)
+    make_result(dist, PYTHON, project="torchvision", requires=["apex"], **both)
     call("status", "--require-tests")
-    make_result(dist, PYTHON, **rebuilt)
-    assert said in call("publish", "--dev", code=3)
-    assert said in call.json("status")[-1]["detail"]
+    make_result(dist, PYTHON, source={"commit": "b" * 40})
+    assert "different runs" in call("publish", "--dev", code=3)
+    assert "different runs" in call.json("status")[-1]["detail"]
     call("status", "--require-tests", code=1)
 
 
@@ -256,7 +249,7 @@ def test_clean_does_not_forget_a_failure(world, call, bench, since):
         assert bench.build(source=1) and bench.smoke()
         call("publish", "--dev")
     call("clean")
-    assert bench.build(source=0)
+    assert not bench.build(source=0)
     assert bench.smoke() and bench.tested[-1][1] == "deep"
     call("publish", "--dev")
     call("clean")

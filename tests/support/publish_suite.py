@@ -13,6 +13,8 @@ from apex_wheels.publish import upload
 from apex_wheels.publish.destination import Destination
 from apex_wheels.publish.store import LocalFile
 from apex_wheels.records.channels import Channel
+from apex_wheels.records.manifest import Manifest
+from apex_wheels.records.public import public_manifest
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.workspace import sha256_of
 from tests.support.results import make_wheel
@@ -92,8 +94,9 @@ class PublishSuite:
         assert (twin.url, twin.digests, twin.size) == (package.url, package.digests, wheel.stat().st_size)
         assert twin.metadata_digests == package.metadata_digests
         assert datetime.now(UTC) - twin.upload_time < timedelta(hours=1)
-        for kind, key in records(site, wheel).items():
-            assert get(site.url + quote(key)) == (wheel.parent / f"{kind}.json").read_bytes()
+        published = {kind: get(site.url + quote(key)) for kind, key in records(site, wheel).items()}
+        assert published["manifest"] == public_manifest(Manifest.read(wheel.with_name("manifest.json"))).to_bytes()
+        assert json.loads(published["smoke"])["wheel_sha256"] == sha256_of(wheel)
         assert set(records(site, wheel)) == {"manifest", "smoke"}
         site.assert_no_link_dangles()
 
@@ -114,10 +117,10 @@ class PublishSuite:
         assert site.packages()[first.name].digests["sha256"] == sha256
         site.assert_no_link_dangles()
 
-    def test_losing_the_race_for_a_name_lists_nothing_of_the_set(self, desk, site, monkeypatch):
+    def test_losing_the_race_for_a_name_lists_nothing_that_needs_it(self, desk, site, monkeypatch):
         projects = ("pytorch", "apex")
-        wheel = desk.build(projects=projects)
-        desk.build(project="pytorch", projects=projects, version="2.9.1+rocm7.2.4")
+        wheel = desk.build(project="pytorch", projects=projects, version="2.9.1+rocm7.2.4")
+        desk.build(projects=projects, built_against=wheel)
         carry_out = upload.carry_out
         monkeypatch.setattr(
             upload, "carry_out", lambda *all: (site.put(INDEX + wheel.name, b"theirs"), carry_out(*all))
@@ -126,7 +129,7 @@ class PublishSuite:
         assert get(site.url + INDEX + quote(wheel.name)) == b"theirs"
         assert site.packages() == site.packages(project="torch") == {}
         desk.dev("verify-index", "--repair", code=1)
-        assert site.packages(project="torch") == {}
+        assert site.packages() == {}
 
     def test_the_dry_plan_is_exactly_what_gets_written(self, desk, site):
         wheel = desk.build()
@@ -175,12 +178,12 @@ class PublishSuite:
         assert site.packages(project="loose-one")[loose.name].digests == {"sha256": sha256_of(replaced)}
         desk.dev("verify-index")
 
-    def test_an_outranking_leftover_is_reported_first_and_can_be_yanked(self, desk, site, tmp_path):
+    def test_an_outranking_leftover_refuses_the_publish_until_it_is_yanked(self, desk, site, tmp_path):
         leftover = make_wheel(tmp_path, "apex", "1.9.0+rocmsdk20251122", tag="cp312-cp312-linux_x86_64")
         site.put(INDEX + leftover.name, leftover.read_bytes())
         desk.build()
         desk.build("3.11")
-        assert desk.dev("publish", "--dry").err.count(f"will lose to {leftover.name}") == 1
+        assert desk.dev("publish", "--dry", code=3).err.count(f"will lose to {leftover.name}") == 1
         desk.dev("yank", leftover.name)
         assert "will lose" not in desk.dev("publish").err
         assert site.packages()[leftover.name].is_yanked
@@ -197,7 +200,7 @@ class UpkeepSuite:
     def test_a_yank_survives_publishing_and_can_be_undone(self, desk, site):
         older, wheel = desk.release(version="1.8+a"), desk.release(version="1.9+a")
         desk.dev("yank", "apex==1.9+a", "--reason", MARKUP)
-        assert "is yanked" in desk.dev("publish").err
+        assert "is yanked" in desk.dev("publish", code=3).err
         assert {name: each.yanked_reason for name, each in site.packages().items()} == {
             older.name: None,
             wheel.name: MARKUP,
@@ -212,7 +215,7 @@ class UpkeepSuite:
     def test_prune_shows_its_plan_and_spares_the_last_good_wheel(self, desk, site, tmp_path):
         theirs = make_wheel(tmp_path, "apex", "0.1")
         site.put(INDEX + theirs.name, theirs.read_bytes())
-        oldest, good, yanked = (desk.release(version=f"1.{minor}+a") for minor in (7, 8, 9))
+        yanked, oldest, good = (desk.release(version=f"1.{minor}+a") for minor in (9, 7, 8))
         desk.dev("yank", yanked.name)
         alone = desk.release("3.11")
         backdate(site, 40)

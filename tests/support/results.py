@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from apex_wheels.plan.config import load_config
+from apex_wheels.plan.todays_checks import todays_checks
+from apex_wheels.projects import project_named
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import TOOL, Lock, LockedCell, Packages, Source, Sources
 from apex_wheels.records.manifest import MANIFEST_NAME, Manifest, Ops, Stage, WheelFile
@@ -74,6 +76,13 @@ def make_lock(cells, *, projects=("apex",), source=None, packages=None):
     )
 
 
+def _asked(home, manifest):
+    """As a test under the settings in `home` records it."""
+    has_checks = any("smoke" in path.read_text() for path in home.glob("apex-wheels.toml"))
+    checks = todays_checks(load_config(home), manifest) if has_checks else manifest.recipe.smoke
+    return checks.asked(project_named(manifest.project).checks)
+
+
 def make_result(
     dist,
     python="3.12",
@@ -93,6 +102,8 @@ def make_result(
     files=None,
     jit=(),
     built_against=None,
+    record=None,
+    mends=None,
     **lock_options,
 ):
     """Write one cell's result under `dist`, replacing an earlier one, and give its wheel's path."""
@@ -116,7 +127,7 @@ def make_result(
         files=files,
     )
     sha256 = sha256_of(wheel)
-    Manifest(
+    manifest = Manifest(
         cell=cell.name,
         project=project,
         python=python,
@@ -128,8 +139,10 @@ def make_result(
         stages={"compile": Stage(outcome="passed"), "audit": Stage(outcome=audit)},
         wheel=WheelFile(name=wheel.name, version=version, sha256=sha256, size=wheel.stat().st_size),
         torch_wheel=own_torch,
+        mends=mends or {},
         lock=lock,
-    ).write(folder / MANIFEST_NAME)
+    )
+    manifest.write(folder / MANIFEST_NAME)
     if smoke:
         device = Gpu(name=gpu, arch=lock.families[gfx].chips[0], driver="6.10") if smoke != "not tested" else None
         SmokeRecord(
@@ -140,5 +153,6 @@ def make_result(
             wheel_sha256=sha256,
             gpu=device,
             finished=datetime.now(UTC),
-        ).write(folder / SMOKE_NAME)
+            asked=_asked(dist.parent.parent, manifest),
+        ).changed(**record or {}).write(folder / SMOKE_NAME)
     return wheel

@@ -18,12 +18,20 @@ def report(outcomes: Sequence[CellOutcome], *, json: bool = False) -> None:
     if json:
         print_json([_as_json(outcome) for outcome in outcomes])
     else:
-        rows = [(o.job.title, o.verdict, f"{o.seconds:.0f} s", str(o.result.wheel or "")) for o in outcomes]
+        rows = [
+            (o.job.title, o.verdict + _reservations(o), f"{o.seconds:.0f} s", str(o.result.wheel or ""))
+            for o in outcomes
+        ]
         print_table(("Cell", "Outcome", "Time", "Wheel"), rows)
     if failed:
         # What was left out follows from another failure, whose code says more.
         code = min((error.exit_code for error in failed.values() if not isinstance(error, LeftOut)), default=1)
         raise error_for(code, f"{len(failed)} of {len(outcomes)} cells failed: {', '.join(failed)}")
+
+
+def _reservations(outcome: CellOutcome) -> str:
+    verdict = outcome.result.verdict
+    return verdict.reservations if verdict and outcome.verdict == "passed" else ""
 
 
 def _as_json(outcome: CellOutcome) -> dict[str, object]:

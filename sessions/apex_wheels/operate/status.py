@@ -3,15 +3,18 @@
 from collections.abc import Iterable
 
 from apex_wheels.plan.config import Config
+from apex_wheels.plan.todays_checks import todays_checks
 from apex_wheels.records.receipt import publications
 from apex_wheels.records.result import Result
 
 
 def held_to_settings(result: Result, config: Config, *, require_tests: bool) -> Result:
     """With `require_tests`, a cell also fails if its family's runner gave no verdict, or if its set is broken."""
+    if result.manifest:
+        result = result.asked_for(todays_checks(config, result.manifest))
     if result.broken_set and not result.failed:
         outcome = "failed" if require_tests else result.outcome
-        return result.ending(outcome, result.stage, f"its set cannot be published: {result.broken_set}")
+        return result.ending(outcome, result.stage, f"it cannot be published: {result.broken_set}")
     if result.outcome != "not tested" or result.manifest is None:
         return result
     family = config.families.get(result.cell.gfx, result.manifest.family)

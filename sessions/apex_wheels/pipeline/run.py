@@ -6,18 +6,20 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from apex_wheels.compile.budget import job_budget
 from apex_wheels.pipeline.build import build_cell
-from apex_wheels.pipeline.smoke import NotTested, skip_smoke, smoke_cell, why_untestable
+from apex_wheels.pipeline.smoke import NotTested, skip_smoke, smoke_cell, why_untestable, with_todays_checks
 from apex_wheels.pipeline.stack import LeftOut, as_it_was_built, record_outcomes
 from apex_wheels.plan.job import Job
 from apex_wheels.projects import project_named, torch_builder
 from apex_wheels.records.cell import branch_label
+from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.result import Result
 from apex_wheels.records.smoke import Level
+from apex_wheels.records.verdicts import Verdicts
 from apex_wheels.smoke.launcher import Launcher
 from apex_wheels.source.prepared import edits_in
 from apex_wheels.system import process
@@ -25,6 +27,10 @@ from apex_wheels.system.errors import ApexWheelsError, StageFailed
 
 logger = logging.getLogger(__name__)
 _one_test_at_a_time = threading.Lock()
+
+
+class EarlierFailure(StageFailed):
+    """The command did its work, and the verdict on the wheel is still a failure."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class CellOutcome:
 
     @property
     def verdict(self) -> str:
+        if isinstance(self.error, EarlierFailure):
+            return "built, failed its test" if self.result.wheel else "failed"
         if self.error and not isinstance(self.error, NotTested):
             return "left out" if isinstance(self.error, LeftOut) else "failed"
         if self.result.failed:
@@ -47,30 +55,43 @@ class CellOutcome:
 
 def build_cells(jobs: Sequence[Job], *, force: bool = False, smoke: bool = True) -> list[CellOutcome]:
     def build(job: Job) -> None:
-        manifest = build_cell(job, force=force)
+        Verdicts(job.result.path).keep_latest()  # before a new run can seem to have made it
+        build_cell(job, force=force)
+
+    def test(job: Job) -> None:
+        manifest = _manifest_of(job)
         reason = why_untestable(job.cell.gfx, job.family) if smoke else "the smoke test was not asked for"
         if reason:
             skip_smoke(job, manifest, reason)
-        else:
-            with _one_test_at_a_time:
-                try:
-                    smoke_cell(as_it_was_built(job, manifest), manifest)
-                except NotTested:
-                    if job.recipe.has_checks:
-                        raise
+            return
+        with _one_test_at_a_time:
+            try:
+                smoke_cell(as_it_was_built(job, manifest), manifest)
+            except NotTested:
+                if job.recipe.has_checks:
+                    raise
+
+    def tested(built: CellOutcome) -> CellOutcome:
+        if built.error:
+            return built
+        with _holding(built.job, _with_its_torch(built.job)):
+            outcome = _with_verdict(_attempt(built.job, test))
+        return replace(outcome, seconds=built.seconds + outcome.seconds)
 
     def build_in_order(projects: list[Job]) -> list[CellOutcome]:
-        first, outcomes = projects[0], []
+        """All are built before the first is tested, since a test installs the siblings that its wheel needs."""
+        first, built = projects[0], []
+        held = {name for job in projects for name in _with_its_torch(job)}  # others may be another job's
         try:
-            with _holding(first, first.lock.projects) as release:
+            with _holding(first, held) as release:
                 for job in projects:
-                    outcomes.append(_attempt(job, build))
+                    built.append(_attempt(job, build))
                     if projects[1:] and not job.project.provides_torch:  # it can be tested while the next compiles
                         release[job.project.name]()
+            return [tested(outcome) for outcome in built]
         finally:
-            with _holding(first, first.lock.projects):
-                record_outcomes(first)
-        return outcomes
+            with _holding(first, held):
+                record_outcomes(first, held)
 
     _warn_of_unbuilt_edits(jobs)
     _warn_of_missing_checks(jobs)
@@ -87,20 +108,39 @@ def smoke_cells(
     launcher = None if under is None else Launcher.parse(under)
 
     def smoke(job: Job) -> None:
-        manifest = job.result.manifest()
-        if manifest is None:
-            raise StageFailed(
-                f"{job.title} is not built: {job.result.path} has no manifest.", "Build it, or copy its folder here."
-            )
-        job = as_it_was_built(job, manifest)
+        manifest = _manifest_of(job)
+        job = with_todays_checks(as_it_was_built(job, manifest), manifest)
         smoke_cell(job, manifest.changed(lock=job.lock), level, timeout, launcher)
 
     def attempt(job: Job) -> CellOutcome:
-        needed = filter(None, (job.project, torch_builder(job.lock.projects)))
-        with _holding(job, {project.name for project in needed}):
-            return _attempt(job, smoke)
+        with _holding(job, _with_its_torch(job)):
+            return _with_verdict(_attempt(job, smoke))
 
     return [attempt(job) for job in jobs]
+
+
+def _manifest_of(job: Job) -> Manifest:
+    manifest = job.result.manifest()
+    if manifest is None:
+        raise StageFailed(
+            f"{job.title} is not built: {job.result.path} has no manifest.", "Build it, or copy its folder here."
+        )
+    return manifest
+
+
+def _with_its_torch(job: Job) -> set[str]:
+    return {project.name for project in (job.project, torch_builder(job.lock.projects)) if project}
+
+
+def _with_verdict(outcome: CellOutcome) -> CellOutcome:
+    """No command ends well while its wheel stands failed."""
+    result = outcome.result
+    if outcome.error or not result.failed:
+        return outcome
+    failure = result.verdict and result.verdict.decided_by
+    return replace(
+        outcome, error=EarlierFailure(result.summary, failure.remedy if failure and result.rejected_by_gpu else "")
+    )
 
 
 @contextlib.contextmanager
@@ -135,7 +175,7 @@ def _warn_of_missing_checks(jobs: Sequence[Job]) -> None:
 
 
 def _warn_of_unbuilt_edits(jobs: Sequence[Job]) -> None:
-    locked = [job for job in jobs if not job.lock.problem_of(job.cell)]
+    locked = [job for job in jobs if not job.problem]
     trees = {job.workspace.tree(job.project.name, branch_label(job.cell.torch)) for job in locked}
     for tree in trees - {Path(job.source.repo) for job in locked}:
         if edits := edits_in(tree):

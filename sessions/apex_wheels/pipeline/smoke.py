@@ -5,7 +5,10 @@ from dataclasses import replace
 from apex_wheels.compile.environment import smoke_environment
 from apex_wheels.compile.tools import set_up
 from apex_wheels.pipeline.journal import Journal
+from apex_wheels.pipeline.stack import sibling_wheels
+from apex_wheels.plan.credentials import refuse_withheld
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.todays_checks import todays_checks
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.settings import Family
 from apex_wheels.records.smoke import Level, SmokeRecord
@@ -42,6 +45,17 @@ def skip_smoke(job: Job, manifest: Manifest, reason: str) -> None:
             step.outcome, step.detail = record.outcome, record.reason
 
 
+def with_todays_checks(job: Job, manifest: Manifest) -> Job:
+    """A check that the settings have gained since the build runs too."""
+    checks = todays_checks(job.config, manifest.changed(lock=job.lock))
+    for path, file in checks.active_files.items():
+        travelled = any(f"{path}/".startswith(f"{shipped}/") for shipped in job.recipe.tests)
+        if not (file.beside_settings or travelled):
+            raise Refused(f"{job.title} was built without the test file {path}.", "Build it again.")
+    recipes = job.lock.recipes | {job.project.name: job.recipe.changed(smoke=checks)}
+    return replace(job, lock=job.lock.changed(recipes=recipes))
+
+
 def smoke_cell(
     job: Job, manifest: Manifest, level: Level = "usual", timeout: float | None = None, launcher: Launcher | None = None
 ) -> SmokeRecord:
@@ -52,6 +66,10 @@ def smoke_cell(
     if not launcher and (reason := why_untestable(manifest.gfx, manifest.family)):
         skip_smoke(job, manifest, reason)
         raise NotTested(f"Not tested: {reason}.", f"Copy {job.result.path} to a machine with that GPU.")
+    refuse_withheld(smoke=job.recipe.smoke)
+    intact = job.result.read().wheel
+    if intact:
+        sibling_wheels(job, intact)
     journal = Journal(job, manifest)
     with journal.stage("smoke") as step, job.workspace.scratch(f"smoke {job.title}") as scratch:
         wheel = journal.folder / manifest.wheel.name
@@ -68,19 +86,19 @@ def smoke_cell(
         )
         if record.outcome == "failed":
             raise StageFailed(f"The smoke test failed: {record.reason}")
-        standing = Verdicts(journal.folder).on(record.wheel_sha256)
+        result = job.result.read()
+        if result.verdict and result.verdict.decided_by and result.rejected_by_gpu:
+            said = "Every check passed" if record.outcome == "passed" else "Nothing was tested"
+            raise StageFailed(
+                f"{said}, but an earlier failure stands: {result.detail}", result.verdict.decided_by.remedy
+            )
         if launcher:  # it adds to what a GPU has said, and replaces none of it
-            step.outcome = standing.outcome if standing else "not tested"
+            step.outcome = result.verdict.outcome if result.verdict else "not tested"
             step.detail = record.reason or f"every check passed under `{launcher.text}`, which opens no gate"
         elif record.outcome != "passed":
             step.outcome, step.detail = record.outcome, record.reason
-        elif standing and standing.outcome == "failed":
-            raise StageFailed(
-                f"Every check passed, but an earlier failure stands: {standing.reason}",
-                "That fault shows only with --under. Once the wheel passes with that flag, test it again without it.",
-            )
-        else:
-            step.detail = f"{record.mode}, on {record.gpu.name}" if record.gpu else ""
+        elif record.gpu and result.verdict:
+            step.detail = f"{record.mode}, on {record.gpu.name}{result.verdict.reservations}"
     if record.outcome != "passed":
         raise NotTested(f"Not tested: {record.reason}", f"Log: {step.log}")
     return record

@@ -1,13 +1,14 @@
-"""`_catalog.json`: all that is known of one index's files. Every page is rendered from it."""
+"""`_catalog.json`: one index's files, and the verdict on each. Every page is rendered from it."""
 
 import email.parser
 import re
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -15,9 +16,12 @@ from packaging.version import Version
 from pydantic import AwareDatetime, Field
 
 from apex_wheels.projects import project_named
-from apex_wheels.publish.file_names import identify, parse_version
+from apex_wheels.publish import first_format
+from apex_wheels.publish.file_names import identify, parse_version, platform_and_torch
 from apex_wheels.publish.required_torch import PinnedFile, RequiredTorch
 from apex_wheels.publish.store import digest_of
+from apex_wheels.records import needs
+from apex_wheels.records.facts import Fact, Removal, Verdict, judge
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.system.errors import Refused
@@ -28,7 +32,8 @@ RECORDS = "_records/"  # no project's name starts with an underscore
 RECORD_KINDS = ("manifest", "smoke", "smoke-not-tested")
 ATTESTATION = "sigstore"  # one more kind of record, which a wheel may lack
 MAX_METADATA_BYTES = 16 * 2**20
-MAX_REASON = 500
+
+IndexCell = tuple[str, str, str]  # project, torch branch and Python
 
 
 class Origin(Model):
@@ -37,37 +42,31 @@ class Origin(Model):
     python: str
     branch: str
     torch: RequiredTorch
+    locked: AwareDatetime | None = None  # when its inputs were chosen, which tells a replay from a new run
     jit_only: bool = False
     jit_needs: str | None = None  # what a user must have for the ops that compile on first use
-    limits: tuple[str, ...] | None = None  # what its source is known to get wrong or not to support
-    tested_on: str | None = None
-    untested: str = ""  # why no GPU passed it
-    failed: bool = False  # a GPU found it wrong after it was staged
-    failed_at: AwareDatetime | None = None
-    failed_deep: bool | None = None
+    mends: dict[str, str] = Field(default_factory=dict)
+    requires: tuple[str, ...] = ()  # besides torch
+    siblings: tuple[str, ...] = ()  # those of them that only a wheel of ours may meet
     smoke: Literal["smoke", "smoke-not-tested"] | None = None  # which record is published
 
+    # The verdict, written out for readers. Only `Catalog.knowing` sets these.
+    tested_on: str | None = None
+    untested: str = ""  # why no GPU passed it
+    failed: bool = False
+    limits: tuple[str, ...] | None = None  # its known faults
+    only_loaded: tuple[str, ...] = ()
+    turn: int = 0
+
     @property
-    def label(self) -> tuple[str | None, str, bool]:
-        """What is said of its test."""
-        return self.tested_on, self.untested, self.failed
-
-    def failing(self, reason: str, record: SmokeRecord | None) -> "Origin":
-        """Failures add up, in whatever order they are reported."""
-        return self.changed(
-            tested_on=None,
-            untested=reason[:MAX_REASON].strip(),
-            failed=True,
-            failed_at=max(filter(None, (self.failed_at, record.finished if record else None)), default=None),
-            failed_deep=self.failed_deep or (record and record.failed_deep) or None,
-        )
-
-    def still_failed(self, smoke: SmokeRecord | None) -> bool:
-        """Only a later pass, at least as deep, clears a failure. Another machine may hold an earlier one."""
-        if not self.failed or not smoke or smoke.outcome != "passed":
-            return self.failed
-        return bool(
-            (self.failed_at and smoke.finished <= self.failed_at) or (self.failed_deep and smoke.level != "deep")
+    def verdict(self) -> Verdict:
+        return Verdict(
+            outcome="failed" if self.failed else "passed" if self.tested_on else "not tested",
+            reason=self.untested,
+            tested_on=self.tested_on,
+            known_faults=self.limits or (),
+            only_loaded=self.only_loaded,
+            turn=self.turn,
         )
 
 
@@ -88,11 +87,10 @@ class Entry(Model):
     stamp: str | None = None  # tells when they replace it
 
     @classmethod
-    def of(cls, manifest: Manifest, metadata: bytes, smoke: SmokeRecord | None, untested: str) -> "Entry":
+    def of(cls, manifest: Manifest, metadata: bytes, smoke: SmokeRecord | None) -> "Entry":
         assert manifest.wheel
         if not (identity := identify(manifest.wheel.name)):
             raise Refused(f"{manifest.wheel.name} is not a valid name for a wheel")
-        gpu = smoke.gpu if smoke and not untested else None
         return cls(
             name=manifest.wheel.name,
             project=identity[0],
@@ -106,14 +104,27 @@ class Entry(Model):
                 python=manifest.python,
                 branch=manifest.torch,
                 torch=RequiredTorch.of(manifest),
+                locked=manifest.lock.created,
                 jit_only=manifest.jit_only,
                 jit_needs=_jit_needs(manifest),
-                limits=tuple(dict.fromkeys(smoke.limits.values())) if smoke and smoke.limits else None,
-                tested_on=f"{gpu.name} ({gpu.arch})" if gpu else None,
-                untested=untested[:MAX_REASON],
-                smoke="smoke" if gpu else "smoke-not-tested" if smoke else None,
+                mends=manifest.mends,
+                requires=needs.requirements_of(manifest, metadata),
+                siblings=needs.sibling_distributions(manifest, metadata),
+                smoke=None if smoke is None else "smoke" if smoke.outcome == "passed" else "smoke-not-tested",
             ),
         )
+
+    def with_verdict(self, verdict: Verdict) -> "Entry":
+        assert self.origin
+        origin = self.origin.changed(
+            tested_on=verdict.tested_on,
+            untested=verdict.reason,
+            failed=verdict.outcome == "failed",
+            limits=verdict.known_faults or None,
+            only_loaded=verdict.only_loaded,
+            turn=verdict.turn,
+        )
+        return self.changed(origin=origin, yanked=verdict.yanked)
 
     def with_torch(self, torch: RequiredTorch) -> "Entry":
         assert self.origin
@@ -137,7 +148,7 @@ class Entry(Model):
     @property
     def copies(self) -> list[PinnedFile]:
         """The copies of torch's files that it needs."""
-        return [file for file in self.origin.torch.files or () if file.copy_key] if self.origin else []
+        return [file for file in self.origin.torch.all_files if file.copy_key] if self.origin else []
 
     @property
     def copy_key(self) -> str | None:
@@ -153,6 +164,23 @@ class Entry(Model):
     def rank(self) -> Version:
         return parse_version(self.version)
 
+    @property
+    def cell(self) -> IndexCell:
+        assert self.origin
+        return self.project, self.origin.branch, self.origin.python
+
+    @property
+    def stack(self) -> tuple[Version, Version]:
+        """The ROCm and the torch that it is for."""
+        assert self.origin
+        return platform_and_torch(self.version, self.origin.torch.version)
+
+    @property
+    def precedence(self) -> tuple[Version, Version, int, Version]:
+        """A sort key. Users get the newest ROCm, then the newest torch, and then what was published last."""
+        assert self.origin
+        return *self.stack, self.origin.turn, self.rank
+
     def record(self, kind: str) -> str:
         assert self.sha256
         return record_path(self.name, self.sha256, kind)
@@ -162,7 +190,7 @@ class Withdrawn(Model):
     """A wheel that left the index. Its name stays taken."""
 
     sha256: str
-    why: Literal["pruned", "lost", "damaged"]
+    why: Removal
 
 
 class Catalog(Stored):
@@ -173,9 +201,50 @@ class Catalog(Stored):
     projects: tuple[Name, ...] = ()  # those whose page exists, ours or not
     files: tuple[Entry, ...] = ()
     withdrawn: dict[str, Withdrawn] = Field(default_factory=dict)
-    public_url: Url | None = (
-        None  # of the root, as last published, for a yank or a prune by someone without the settings
-    )
+    # By file name: those of the listed wheels, and of any that has ever failed or been yanked. The log has them all.
+    facts: dict[str, tuple[Fact, ...]] = Field(default_factory=dict)
+    logged: int | None = None  # the last change of the log that it includes. The first format had no log
+    public_url: Url | None = None  # where the first format kept the root's address
+
+    @classmethod
+    def migrate(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
+        return first_format.migrated(document)
+
+    def offered(self) -> list[Entry]:
+        """The best first."""
+        offered = [entry for entry in self.files if entry.is_offered]
+        return sorted(offered, key=lambda entry: entry.precedence, reverse=True)
+
+    def current(self) -> dict[IndexCell, Entry]:
+        """The wheel that users of each cell get."""
+        return {entry.cell: entry for entry in reversed(self.offered())}
+
+    def knowing(self, staging: bool, facts: Iterable[Fact], entries: Iterable[Entry] = ()) -> "Catalog":
+        """With these facts and these entries of ours, and with the verdicts that follow."""
+        added = {entry.name: entry for entry in entries}
+        known: dict[str, dict[str, Fact]] = defaultdict(dict, {name: {} for name in added})
+        for fact in facts:
+            known[fact.wheel][fact.id] = fact
+        files, withdrawn, kept = self.by_name() | added, dict(self.withdrawn), dict(self.facts)
+        for name, new in known.items():
+            about = tuple((new | {fact.id: fact for fact in kept.pop(name, ())}).values())
+            here = [fact for fact in about if fact.staging == staging]
+            entry = files.get(name)
+            taken_by = here[0].sha256 if here else None
+            sha256 = entry.sha256 if entry and entry.origin else taken_by
+            verdict = judge([fact for fact in about if fact.sha256 == sha256], staging)
+            if verdict.removed and sha256:
+                files.pop(name, None)
+                withdrawn[name] = Withdrawn(sha256=sha256, why=verdict.removed)
+            elif entry and entry.origin:
+                files[name] = entry.with_verdict(verdict)
+                withdrawn.pop(name, None)
+            if name in files or any(fact.kind in ("failed", "yanked") for fact in about):
+                kept[name] = about
+        return self.with_files(files).changed(withdrawn=withdrawn, facts=kept)
+
+    def facts_of(self, name: str, sha256: str | None) -> list[Fact]:
+        return [fact for fact in self.facts.get(name, ()) if fact.sha256 == sha256]
 
     def by_name(self) -> dict[str, Entry]:
         return {entry.name: entry for entry in self.files}
@@ -201,7 +270,9 @@ class Catalog(Stored):
     def succeeding(self, before: "Catalog") -> "Catalog":
         """This catalog, numbered as the one after `before`."""
         old, new = before.by_name(), self.by_name()
-        touched = {(new.get(name) or old[name]).project for name in {*old, *new} if old.get(name) is not new.get(name)}
+        touched = {
+            (new.get(name) or old[name]).project for name in {*old, *new} if _differ(old.get(name), new.get(name))
+        }
         touched |= {""} if self.projects != before.projects else set()
         revision = before.revision + 1
         return self.changed(revision=revision, page_revisions=before.page_revisions | dict.fromkeys(touched, revision))
@@ -230,6 +301,10 @@ def read_metadata(path: Path, name: str) -> bytes:
     except (ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise Refused(f"{name} is not a valid wheel: {error}") from None
     return metadata
+
+
+def _differ(old: Entry | None, new: Entry | None) -> bool:
+    return old is not new and old != new  # most are the same object, which is much quicker to see
 
 
 def _jit_needs(manifest: Manifest) -> str | None:

@@ -4,17 +4,17 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from apex_wheels.plan.config import Config
 from apex_wheels.publish.directory import DirectoryStore
-from apex_wheels.publish.index import RELEASED, STAGING
+from apex_wheels.publish.index import RELEASED, STAGING, indexes_in
 from apex_wheels.publish.s3 import open_bucket
-from apex_wheels.publish.store import Store
+from apex_wheels.publish.store import Store, contending
 from apex_wheels.records.channels import OPEN_CHANNEL, Channel
 from apex_wheels.system.errors import Refused, UsageError, redact
-from apex_wheels.system.model import Stored
+from apex_wheels.system.model import Stored, Url
 from apex_wheels.system.workspace import Workspace
 
 MARKER = "_channel.json"
@@ -22,9 +22,13 @@ _S3 = "s3://"
 
 
 class Marker(Stored):
-    """Says whose root this is, to people whose configuration does not know."""
+    """Says whose root this is and where users reach it, to people whose configuration does not know.
+
+    Every release reads it before it writes, so its schema_version keeps earlier releases away from the whole root.
+    """
 
     channel: str
+    url: Url | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Destination:
     settings: Channel
     root: str  # an absolute path, or s3://bucket/prefix
     public_url: str | None  # ends in `/`
+    has_root: bool = True  # False: neither the settings nor --to name one
+    in_checkout: bool = False  # it lies in the folder that the command runs in, or in the work folder
 
     @classmethod
     def choose(cls, config: Config, workspace: Workspace, channel: str, to: str | None = None) -> "Destination":
@@ -50,7 +56,12 @@ class Destination:
             raise UsageError(f"{root} is an index, not a channel's root.", f"Its root is {root[: inside.start()]}.")
         settings = config.channels[channel]
         url = redact(settings.url).rstrip("/") + "/" if settings.url and root == own else None
-        return cls(channel, settings, root, url)
+        in_checkout = any(_within(root, str(folder.resolve())) for folder in (workspace.home, workspace.root))
+        return cls(channel, settings, root, url, to is not None or channel in roots, in_checkout)
+
+    @property
+    def keeps_torch(self) -> bool:
+        return self.protected if self.settings.keep_torch is None else self.settings.keep_torch
 
     @property
     def protected(self) -> bool:
@@ -70,28 +81,45 @@ class Destination:
                 store = stack.enter_context(open_bucket(bucket, prefix and f"{prefix}/", self.settings.timeout_seconds))
             else:
                 store = DirectoryStore(Path(self.root))
-            self._check_owner(store)
+            self._marker(store)
             yield store
 
-    def claim(self, store: Store) -> None:
-        """Mark the root as this channel's, before the first file goes there."""
-        if not store.stat(MARKER) and not store.put(MARKER, Marker(channel=self.channel).to_bytes()):
-            self._check_owner(store)
+    def mark(self, store: Store) -> None:
+        """Mark the root as this channel's, and as one of this release's format."""
+        for _ in contending(MARKER):
+            wanted = Marker(channel=self.channel, url=self.address(store)).to_bytes()
+            present, tag = store.read(MARKER) or (b"", None)
+            if present:
+                self._parsed(present)  # another channel may have come first
+            if present == wanted or store.put(MARKER, wanted, tag):
+                return
+
+    def address(self, store: Store) -> str | None:
+        """Where users reach the root. Someone whose settings do not say keeps the address that is stored."""
+        if self.public_url:
+            return self.public_url
+        marker = self._marker(store)
+        if marker and "url" in marker.model_fields_set:
+            return marker.url
+        catalogs = (replace(index, forgiving=True).catalog() for index in indexes_in(store))
+        return next((catalog.public_url for catalog in catalogs if catalog.public_url), None)
 
     def base_url(self, store: Store) -> str:
-        return self.public_url or store.url()
+        return self.address(store) or store.url()
 
-    def _check_owner(self, store: Store) -> None:
-        if not (found := store.read(MARKER)):
-            return
+    def _marker(self, store: Store) -> Marker | None:
+        found = store.read(MARKER)
+        return self._parsed(found[0]) if found else None
+
+    def _parsed(self, content: bytes) -> Marker:
         try:
-            owner = Marker.parse(json.loads(found[0]), f"{self.root}/{MARKER}").channel
+            marker = Marker.parse(json.loads(content), f"{self.root}/{MARKER}")
         except ValueError:
             raise UsageError(f"{self.root}/{MARKER} is not valid JSON.", "Delete it, and publish again.") from None
-        if owner != self.channel:
-            raise Refused(
-                f"{self.root} belongs to the {owner} channel.", f"Give the {self.channel} channel a root of its own."
-            )
+        if marker.channel != self.channel:
+            hint = f"Give the {self.channel} channel a root of its own."
+            raise Refused(f"{self.root} belongs to the {marker.channel} channel.", hint)
+        return marker
 
 
 def _spelled(root: str, home: Path) -> str:

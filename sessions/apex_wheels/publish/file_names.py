@@ -6,7 +6,16 @@ import re
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
+from apex_wheels.system.versions import rocm_of
+
 parse_version = functools.cache(Version)
+
+
+@functools.cache
+def platform_and_torch(version: str, torch: str) -> tuple[Version, Version]:
+    """The ROCm and the release of torch, for a wheel of `version`. Another vendor's ROCm counts as 0."""
+    rocm = rocm_of(parse_version(version)) or rocm_of(parse_version(torch)) or parse_version("0")
+    return rocm, parse_version(parse_version(torch).public)
 
 
 def identify(filename: str) -> tuple[str, str] | None:

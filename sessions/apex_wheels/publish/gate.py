@@ -1,31 +1,47 @@
 """Which results may be published. What became of each is `Result`'s to say."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from apex_wheels.plan.config import Config
 from apex_wheels.plan.matrix import Selection
+from apex_wheels.plan.todays_checks import todays_checks
 from apex_wheels.projects import DEFAULT_PROJECT, project_named
 from apex_wheels.publish.catalog import Entry, read_metadata
+from apex_wheels.publish.required_torch import RequiredTorch
 from apex_wheels.publish.store import MAX_FILE_BYTES, LocalFile
 from apex_wheels.publish.trust import source_objection
-from apex_wheels.records.cell import Cell
+from apex_wheels.records.facts import NOT_RUN, Fact
 from apex_wheels.records.lock import Lock
 from apex_wheels.records.manifest import Manifest
+from apex_wheels.records.needs import projects_needed
 from apex_wheels.records.result import Result, read_results
-from apex_wheels.records.settings import Family
 from apex_wheels.records.smoke import SmokeRecord
-from apex_wheels.system.errors import ApexWheelsError, Refused
+from apex_wheels.records.verdicts import Verdicts
+from apex_wheels.system.errors import ApexWheelsError, Refused, UsageError
 from apex_wheels.system.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Policy:
-    families: Mapping[str, Family]
+    config: Config
     staging: bool = False
     allow_untested: bool = False
     pinned_only: bool = False
+
+
+@dataclass(frozen=True)
+class Refusal:
+    cell: str
+    project: str
+    reason: str
+
+    def __str__(self) -> str:
+        project = "" if project_named(self.project).is_default else f" ({self.project})"
+        return f"{self.cell}{project}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,8 @@ class Candidate:
     folder: Path
     manifest: Manifest
     smoke: SmokeRecord | None  # bound to this wheel
+    passes: tuple[Fact, ...]
+    excuse: str  # tells visitors why no GPU has passed it
     metadata: bytes
     entry: Entry
 
@@ -41,52 +59,54 @@ class Candidate:
         assert self.entry.sha256
         return LocalFile(self.folder / self.entry.name, self.entry.sha256)
 
+    @property
+    def torch(self) -> RequiredTorch:
+        assert self.entry.origin
+        return self.entry.origin.torch
+
+    def with_torch(self, torch: RequiredTorch) -> "Candidate":
+        return replace(self, entry=self.entry.with_torch(torch))
+
+    def refused(self, reason: str) -> Refusal:
+        return Refusal(self.manifest.cell, self.manifest.project, reason)
+
 
 @dataclass(frozen=True)
-class Refusal:
-    cell: str
-    project: str
-    reason: str
-    failed: Manifest | None = None  # set when a GPU found the wheel wrong
-    advice: str = ""  # for the publisher, where `reason` may become public
-    record: SmokeRecord | None = None  # of that failure, if the test got as far as writing one
-
-    @property
-    def explained(self) -> str:
-        return f"{self.reason.rstrip('.')}. {self.advice}" if self.advice else self.reason
-
-    def __str__(self) -> str:
-        project = "" if project_named(self.project).is_default else f" ({self.project})"
-        return f"{self.cell}{project}: {self.explained}"
+class Judged:
+    candidates: list[Candidate]
+    refusals: list[Refusal]
+    failures: dict[str, list[Fact]]  # by family: those that stand, also of wheels that were built there earlier
 
 
-WheelSet = tuple[Candidate, ...]  # built together for one cell, and published together or not at all
-
-
-def judge(
-    workspace: Workspace, selection: Selection, policy: Policy, lock: Lock | None
-) -> tuple[list[WheelSet], list[Refusal]]:
+def judge(workspace: Workspace, selection: Selection, policy: Policy, lock: Lock | None) -> Judged:
     """With a lock, each of its cells must be there. Without one, what was never built here is not missed."""
     found = read_results(workspace, lock, selection.includes, only_attempted=True)
     results = [result for result in found if lock or result.exists]
+    verdicts = [_verdict(result, policy) for result in results]
     refusals = [] if lock else _unmatched(results, selection)
-    groups: dict[tuple[Cell, tuple[str, ...]], list[Candidate | Refusal]] = defaultdict(list)
+    refusals += [verdict for verdict in verdicts if isinstance(verdict, Refusal)]
+    # A copy of a result folder holds the same wheel.
+    candidates = {(each.manifest.gfx, each.entry.name): each for each in verdicts if isinstance(each, Candidate)}
+    waiting = held_back(list(candidates.values()), refusals)
+    failures: dict[str, list[Fact]] = defaultdict(list)
     for result in results:
-        groups[result.cell, result.manifest.lock.projects if result.manifest else ()].append(_verdict(result, policy))
-    sets: list[WheelSet] = []
-    for (_, projects), group in groups.items():
-        members = tuple(verdict for verdict in group if isinstance(verdict, Candidate))
-        refusals += [verdict for verdict in group if isinstance(verdict, Refusal)]
-        if missing := [name for name in projects if name not in {member.manifest.project for member in members}]:
-            gap = f"{', '.join(missing)} did not pass, or was not selected"
-            refusals += refuse_set(members, f"its set is published only whole, and {gap}")
-        elif members:
-            sets.append(members)
-    return sets, refusals
+        with contextlib.suppress(UsageError):  # a damaged record has refused its wheel already
+            for failure in Verdicts(result.folder).failures():
+                failures[result.cell.gfx].append(failure)
+    admitted = [candidate for candidate in candidates.values() if candidate.entry.name not in waiting]
+    return Judged(admitted, [*refusals, *waiting.values()], dict(failures))
 
 
-def refuse_set(members: WheelSet, reason: str) -> list[Refusal]:
-    return [Refusal(member.manifest.cell, member.manifest.project, reason) for member in members]
+def held_back(candidates: Sequence[Candidate], refusals: Sequence[Refusal]) -> dict[str, Refusal]:
+    """By the wheel's name: those that need a refused project of their run, directly or through another."""
+    refused = {(refusal.cell, refusal.project) for refusal in refusals}
+    waiting: dict[str, Refusal] = {}
+    for candidate in candidates if refused else ():
+        needed = projects_needed(candidate.manifest, candidate.metadata)
+        if missing := [name for name in needed if (candidate.manifest.cell, name) in refused]:
+            waiting[candidate.entry.name] = candidate.refused(f"it needs {', '.join(missing)}, which was refused")
+    others = [candidate for candidate in candidates if candidate.entry.name not in waiting]
+    return waiting | held_back(others, list(waiting.values())) if waiting else {}
 
 
 def _unmatched(results: Sequence[Result], selection: Selection) -> list[Refusal]:
@@ -107,27 +127,29 @@ def _unmatched(results: Sequence[Result], selection: Selection) -> list[Refusal]
 
 def _verdict(result: Result, policy: Policy) -> Candidate | Refusal:
     cell, project, manifest = result.cell.name, result.project.name, result.manifest
+    if manifest:
+        result = result.asked_for(todays_checks(policy.config, manifest))
     if result.rejected_by_gpu:
-        return Refusal(cell, project, f"its smoke test failed: {result.detail}", manifest, record=result.smoke)
+        return Refusal(cell, project, f"its smoke test failed: {result.detail}")
     if result.outcome not in ("passed", "not tested") or manifest is None or result.wheel is None:
         return Refusal(cell, project, result.summary)
     if result.broken_set:
-        return Refusal(cell, project, f"its set is published only whole, and {result.broken_set}")
+        return Refusal(cell, project, result.broken_set)
     try:
         if result.wheel.stat().st_size > MAX_FILE_BYTES:
             raise Refused(f"{result.wheel.name} is larger than the limit of 5 GiB")
         if policy.pinned_only and (objection := source_objection(manifest)):
             raise Refused(objection)
-        untested = "" if result.outcome == "passed" else _excuse(manifest, result.detail, policy)
+        excuse = "" if result.outcome == "passed" else _excuse(manifest, result.detail, policy)
         metadata = read_metadata(result.wheel, result.wheel.name)
-        entry = Entry.of(manifest, metadata, result.smoke, untested)
+        entry = Entry.of(manifest, metadata, result.smoke)
     except ApexWheelsError as error:
         return Refusal(cell, project, error.cause)
-    return Candidate(result.folder, manifest, result.smoke, metadata, entry)
+    return Candidate(result.folder, manifest, result.smoke, result.passes, excuse, metadata, entry)
 
 
 def _excuse(manifest: Manifest, why_untested: str, policy: Policy) -> str:
-    """The label under which a wheel that no GPU passed may be published. Raises if it may not."""
+    """What visitors read of a wheel that no GPU passed. Raises if it may not be published."""
     if not manifest.recipe.has_checks:
         if policy.staging:
             return "its recipe has no checks"
@@ -135,14 +157,13 @@ def _excuse(manifest: Manifest, why_untested: str, policy: Policy) -> str:
             "not tested: its recipe has no checks, so it can only be published with --staging. "
             f"Declare some under [projects.{manifest.project}.smoke], and build again."
         )
-    family = policy.families.get(manifest.gfx, manifest.family)
+    family = policy.config.families.get(manifest.gfx, manifest.family)
     if family.must_be_tested:
         if policy.staging:
-            return why_untested
+            return NOT_RUN
         way = f"--allow-untested is not for {manifest.gfx}, which has a runner" if policy.allow_untested else ""
-        raise Refused(
-            f"not tested: {why_untested}. {way or 'Run `invoke smoke` on its GPU, or publish with --staging'}."
-        )
+        way = way or "Run `invoke smoke` on its GPU, or publish with --staging"
+        raise Refused(f"not tested: {why_untested.rstrip('.')}. {way}.")
     excuse = f"{manifest.gfx} has no GPU runner" if family.test else f"tests are turned off for {manifest.gfx}"
     if policy.staging or policy.allow_untested:
         return excuse

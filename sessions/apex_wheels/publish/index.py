@@ -1,21 +1,20 @@
-"""One family's index in a store: its catalog, changed by compare-and-swap, and the pages that follow from it."""
+"""One family's index in a store: its facts, the catalog that follows from them, and the pages that follow from that."""
 
+import functools
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from apex_wheels.publish import pages
 from apex_wheels.publish.catalog import CATALOG_NAME, Catalog
+from apex_wheels.publish.fact_log import Change, DamagedCatalog, FactLog
 from apex_wheels.publish.store import Store, contending, parallel
 from apex_wheels.system.errors import UsageError
-from apex_wheels.system.model import SCHEMA_VERSION
+
+__all__ = ["RELEASED", "STAGING", "DamagedCatalog", "Index", "index_folder", "indexes_in"]
 
 RELEASED, STAGING = "v2", "v2-staging"
-
-
-class DamagedCatalog(UsageError):
-    pass
 
 
 def index_folder(family: str, staging: bool) -> str:
@@ -27,6 +26,7 @@ class Index:
     store: Store
     family: str
     staging: bool
+    forgiving: bool = False  # takes a damaged file for an empty one, as a repair must
 
     @property
     def folder(self) -> str:
@@ -35,14 +35,37 @@ class Index:
     def url(self, base: str) -> str:
         return base + quote(self.folder)
 
+    @property
+    def twin(self) -> "Index":
+        """The family's other index."""
+        return replace(self, staging=not self.staging)
+
+    @property
+    def log(self) -> FactLog:
+        return FactLog(self.store, self.family, self.forgiving)
+
     def catalog(self) -> Catalog:
+        """As it is stored, and so as users see it."""
         return self._read()[0]
 
+    def known(self) -> Catalog:
+        """With all that the log has recorded since. Decisions are taken from this."""
+        return self._caught_up(self.catalog())
+
+    def record(self, decide: Callable[[Catalog, int], Change]) -> None:
+        """Add to the log. `decide` gets all that is known and its number, again whenever another writer comes first."""
+        for _ in contending(self.log.folder):
+            catalog = self.known()
+            number = (catalog.logged or 0) + 1
+            change = decide(catalog, number)
+            if change.is_empty or self.log.append(number, change):
+                return
+
     def change(self, edit: Callable[[Catalog], Catalog]) -> Catalog:
-        """Apply `edit` to the newest catalog. It runs again whenever another writer comes between."""
+        """Store the catalog as it is known, after `edit`. That runs again whenever another writer comes between."""
         for _ in contending(self.folder + CATALOG_NAME):
             before, tag = self._read()
-            after = edit(before)
+            after = edit(self._caught_up(before))
             if after == before:
                 return before
             after = after.succeeding(before)
@@ -83,19 +106,37 @@ class Index:
         if projects:
             self.store.rewrite([key for project in projects for key in self.keys_of(project)], render)
 
+    def _caught_up(self, catalog: Catalog) -> Catalog:
+        last = catalog.logged or 0
+        changes = self.log.since(last)
+        if changes:
+            facts = [fact for change in changes.values() for fact in change.facts]
+            entries = [each for change in changes.values() if change.staging == self.staging for each in change.entries]
+            catalog = catalog.knowing(self.staging, facts, entries)
+        return catalog.changed(logged=max(changes, default=last))
+
     def _read(self) -> tuple[Catalog, str | None]:
-        if not (found := self.store.read(self.folder + CATALOG_NAME)):
+        found = self.store.read(self.folder + CATALOG_NAME)
+        if not found:
             return Catalog(), None
         where = f"{self.store.location}/{self.folder}{CATALOG_NAME}"
-        document = None
         try:
-            document = json.loads(found[0])
-            return Catalog.parse(document, where), found[1]
+            return _parsed(found[0], where, self.staging), found[1]
         except (ValueError, UsageError):
-            match document:
-                case {"schema_version": int(version)} if version > SCHEMA_VERSION:
-                    raise  # a newer release wrote it, and a repair would destroy it
-            raise DamagedCatalog(f"{where} is damaged.", "`invoke verify-index --repair` rebuilds it.") from None
+            if self.forgiving:
+                return Catalog(), found[1]
+            raise DamagedCatalog(where) from None
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(content: bytes, where: str, staging: bool) -> Catalog:
+    """One command reads each catalog many times, and parsing takes far longer than reading."""
+    catalog = Catalog.parse(json.loads(content), where)
+    if catalog.logged is not None:
+        return catalog
+    # A catalog of the first format does not say which of the two indexes it belongs to.
+    facts = [fact.placed(staging) for about in catalog.facts.values() for fact in about]
+    return catalog.changed(facts={}).knowing(staging, facts)
 
 
 def indexes_in(store: Store, kinds: Iterable[bool] = (False, True)) -> list[Index]:

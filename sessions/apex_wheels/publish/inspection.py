@@ -1,21 +1,26 @@
 """`verify-index`: compares pages, catalog and the bytes that are really stored, and mends what it can."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from packaging.utils import canonicalize_name
-
-from apex_wheels.publish import credentials, pages
-from apex_wheels.publish.catalog import CATALOG_NAME, RECORDS, Catalog, Entry, Withdrawn, read_metadata
+from apex_wheels.plan.config import Config
+from apex_wheels.publish import leaks, pages, writing
+from apex_wheels.publish.catalog import CATALOG_NAME, RECORDS, Catalog, Entry, read_metadata
+from apex_wheels.publish.copy_claims import claimed
 from apex_wheels.publish.destination import Destination
-from apex_wheels.publish.front_page import front_keys, render_front_page, render_requirements
+from apex_wheels.publish.download import NotServed
+from apex_wheels.publish.fact_log import Change
+from apex_wheels.publish.front_page import front_keys, render_front_page, render_requirements, write_front_page
 from apex_wheels.publish.index import DamagedCatalog, Index
 from apex_wheels.publish.installable import InstallCheck
 from apex_wheels.publish.inventory import Inventory, restore, take_inventory
+from apex_wheels.publish.required_torch import RequiredTorch
+from apex_wheels.publish.sets import Stock
 from apex_wheels.publish.store import Store, parallel
-from apex_wheels.records.manifest import Manifest
-from apex_wheels.system.errors import ApexWheelsError
+from apex_wheels.publish.torch_files import TorchFiles, keys_to_copy
+from apex_wheels.records.facts import Fact, Removal, judge
+from apex_wheels.system.errors import ApexWheelsError, NewerFormat
 
 Kind = Literal[
     "dangling link",
@@ -39,57 +44,87 @@ class Finding:
 
 @dataclass
 class Inspection:
-    index: Index
+    """What is wrong in one index. Looking writes nothing."""
+
     seen: Inventory
-    findings: list[Finding] = field(default_factory=list)
+    found: dict[tuple[Kind, str], Finding] = field(default_factory=dict)
     checked: int = 0  # files whose bytes were hashed
-    entries: dict[str, Entry] = field(default_factory=dict)  # to add or to correct
-    withdrawn: dict[str, Withdrawn] = field(default_factory=dict)
-    metadata: dict[str, bytes] = field(default_factory=dict)  # files to write again, by path
+    entries: dict[str, Entry] = field(default_factory=dict)  # to correct
+    unfinished: dict[str, tuple[Entry, list[Fact]]] = field(default_factory=dict)  # to list
+    withdrawn: dict[str, Removal] = field(default_factory=dict)
+    contents: dict[str, bytes] = field(default_factory=dict)  # files to write again, by key
     pageless: set[str] = field(default_factory=set)  # others' projects that are gone
+    suspects: set[str] = field(default_factory=set)  # texts that no page should hold
+
+    @property
+    def index(self) -> Index:
+        return self.seen.index
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self.found.values())
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.entries) or any(finding.repairable for finding in self.findings)
 
     def note(self, kind: Kind, path: str, remedy: str, repairable: bool = True) -> None:
-        finding = Finding(kind, self.index.folder + path, remedy, repairable)
-        if not any((kind, finding.key) == (each.kind, each.key) for each in self.findings):
-            self.findings.append(finding)
+        self.found.setdefault((kind, path), Finding(kind, self.index.folder + path, remedy, repairable))
 
     def repair(self) -> None:
-        """Never deletes a file, and never lists bytes of ours other than those that were published."""
-        for path, content in self.metadata.items():
-            self.index.store.replace(self.index.folder + path, content)
-        before = self.seen.applied_to(self.seen.catalog).by_name()
+        """Never deletes a file or a fact, and never lists bytes of ours other than those that were published."""
+        index, before = self.index, self.seen.applied_to(self.seen.catalog).by_name()
+        self._rewrite([key for key in self.contents if RECORDS not in key])
+        ours = [self.entries.get(name, entry) for name, entry in before.items() if entry.origin]
+        ours = [entry for entry in ours if entry.name not in self.withdrawn]
+        with claimed(index.store, _copies_to_make(ours, self.seen.torch_files), deleting=False):
+            vetted = [_vetted(entry, self.seen.torch_files) for entry in ours]
+            index.record(lambda known, number: self._change(known, number, before, vetted))
 
         def edit(catalog: Catalog) -> Catalog:
-            catalog = self.seen.applied_to(catalog)
-            files, withdrawn = catalog.by_name(), dict(catalog.withdrawn)
-            for name in {*self.entries, *self.withdrawn} - set(withdrawn):
-                if files.get(name) != before.get(name):
-                    continue  # another run has dealt with it since
-                if name in self.withdrawn:
-                    files.pop(name, None)
-                    withdrawn[name] = self.withdrawn[name]
-                else:
-                    files[name] = self.entries[name]
+            files = catalog.by_name()
+            for name, entry in self.entries.items():
+                if not entry.origin and files.get(name) == before.get(name):
+                    files[name] = entry
             projects = tuple(name for name in catalog.projects if name not in self.pageless)
-            catalog = catalog.with_files(files).with_copies_listed(self.seen.their_pages)
-            return credentials.without(catalog.changed(withdrawn=withdrawn, projects=projects))
+            return leaks.without_logins(catalog.with_files(files).changed(projects=projects))
 
-        projects = {entry.project for entry in self.index.change(edit).files}
-        self.index.write_pages(projects | self.seen.kept_pages, self.seen.their_pages)
+        writing.bring_up_to_date(self.seen, edit)
+        writing.log_what_is_missing(index)
+        # These come last: until a wheel's entry is in the log, only its manifest tells where its torch is.
+        self._rewrite([key for key in self.contents if RECORDS in key])
+
+    def _rewrite(self, keys: list[str]) -> None:
+        parallel(lambda key: self.index.store.replace(key, self.contents[key]), keys)
+
+    def _change(self, known: Catalog, number: int, before: dict[str, Entry], ours: list[Entry]) -> Change:
+        """Leaves alone each wheel that another command has dealt with since it was looked at."""
+        catalog, staging = self.seen.applied_to(known), self.index.staging
+        now = catalog.by_name()
+        listed = known.by_name() | now
+        entries = [each for each in ours if each != before[each.name] and now.get(each.name) == before[each.name]]
+        facts = [
+            Fact.of_index(why, name, listed[name].sha256 or "", staging, number)
+            for name, why in self.withdrawn.items()
+            if name in listed
+        ]
+        for name, (entry, passes) in self.unfinished.items():
+            if name not in now and name not in catalog.withdrawn and _may_be_listed(entry, passes, catalog, staging):
+                published = Fact.of_index("published", name, entry.sha256 or "", staging, number)
+                facts += [*passes, published.changed(stays_behind=True)]  # another publish may have come since
+                entries.append(entry)
+        return Change(staging=staging, facts=tuple(facts), entries=tuple(entries))
 
 
-def inspect(destination: Destination, index: Index, repair: bool = False) -> Inspection:
-    try:
-        result = Inspection(index, take_inventory(index))
-    except DamagedCatalog:
-        damage = Finding("damaged catalog", index.folder + CATALOG_NAME, "rebuild it from the pages and records")
-        if not repair:
-            return Inspection(index, Inventory(Catalog(), {}), [damage])
-        index.store.replace(damage.key, Catalog().to_bytes())
-        result = Inspection(index, take_inventory(index), [damage])
+def inspect(destination: Destination, index: Index, config: Config | None = None) -> Inspection:
+    index = replace(index, forgiving=True)
+    result = Inspection(take_inventory(index, torch_files=TorchFiles(index.store, config)))
+    _check_catalog_and_log(result)
     seen = result.seen
     known = seen.catalog.by_name()
     for name in sorted(seen.gone - set(seen.found)):
+        if known[name].origin:
+            result.withdrawn[name] = "lost"
         if known[name].project not in seen.their_pages:
             result.note("dangling link", known[name].path, "unlist it")
     for name, entry in seen.found.items():
@@ -98,38 +133,99 @@ def inspect(destination: Destination, index: Index, repair: bool = False) -> Ins
         elif entry.sha256 != known[name].sha256:
             result.note("wrong hash", entry.path, "list the file that its owner put there")
     _check_files(result)
-    _check_unfinished(result)
+    _check_unfinished(destination, result)
     _check_pages(result)
     _check_installable(destination, result)
-    for path, remedy, repairable in credentials.find(index, seen):
-        result.note("credential", path, remedy, repairable)
-    if repair and (result.entries or any(finding.repairable for finding in result.findings)):
-        result.repair()
+    result.suspects = leaks.suspects(seen)
+    for leak in leaks.find(seen):
+        result.note("credential", leak.path, leak.remedy, leak.repairable)
+        if leak.public_form:
+            result.contents[index.folder + leak.path] = leak.public_form
     return result
 
 
-def inspect_front_page(destination: Destination, store: Store) -> list[Finding]:
+def repair(destination: Destination, store: Store, inspections: list[Inspection]) -> None:
+    writing.claim(destination, store)
+    for each in inspections:
+        if each.has_work:
+            each.repair()
+    write_front_page(destination, store)
+
+
+def inspect_front_page(destination: Destination, store: Store, suspects: Collection[str]) -> list[Finding]:
     front = dict.fromkeys(front_keys(store), render_front_page(destination, store))
     findings = []
     for key, wanted in (front | render_requirements(destination, store)).items():
         found, _ = store.read(key) or (b"", "")
         # Another release lays the front page out in another way, so only its revision counts.
         current = pages.revision_of(found) == pages.revision_of(wanted) if key in front else found == wanted
-        if credentials.holds_one(key, found):
-            findings.append(Finding("credential", key, credentials.REMOVE))
+        if leaks.holds_one(found, suspects):
+            findings.append(Finding("credential", key, leaks.REMOVE))
         elif not current:
             findings.append(Finding("stale page", key, "write it again"))
     return findings
 
 
+def _check_catalog_and_log(result: Inspection) -> None:
+    index = result.index
+    try:
+        replace(index, forgiving=False).catalog()
+    except DamagedCatalog:
+        result.note("damaged catalog", CATALOG_NAME, "rebuild it from the log of facts")
+    for number, change in index.log.read().items():
+        if change is None:
+            key = index.log.key(number)
+            result.found["damaged catalog", key] = Finding("damaged catalog", key, "record the catalog's facts again")
+            result.contents[key] = Change().to_bytes()
+    stored = index.catalog()
+    if stored.logged is not None and writing.missing_from_log(index, stored).facts:
+        folder = index.log.folder
+        result.found["missing record", folder] = Finding("missing record", folder, "record the catalog's facts again")
+
+
+def _copies_to_make(entries: list[Entry], torch_files: TorchFiles) -> set[str]:
+    torches = {entry.origin.torch for entry in entries if entry.origin and not entry.origin.torch.vetted}
+    return {key for torch in torches if not torch_files.may_name(torch) for key in keys_to_copy(torch).values()}
+
+
+def _vetted(entry: Entry, torch_files: TorchFiles) -> Entry:
+    """An earlier release's entry, without any address that is not known to be safe."""
+    assert entry.origin
+    torch = entry.origin.torch
+    if torch.vetted:
+        return entry
+    if torch_files.may_name(torch):
+        return entry.with_torch(torch_files.vetted(torch))
+    only_if_installed = RequiredTorch(version=torch.version, preinstalled=True, vetted=True)
+    try:
+        return entry.with_torch(only_if_installed if torch.unlocated else torch_files.vetted(torch_files.copy(torch)))
+    except NotServed as error:
+        if not error.absent:
+            raise
+        return entry.with_torch(only_if_installed)
+
+
+def _may_be_listed(entry: Entry, passes: list[Fact], catalog: Catalog, staging: bool) -> bool:
+    facts = [*catalog.facts_of(entry.name, entry.sha256), *passes]
+    return all(
+        verdict.outcome != "failed" and verdict.yanked is None
+        for verdict in (judge(facts, staging), judge(facts, not staging))
+    )
+
+
 def _check_installable(destination: Destination, result: Inspection) -> None:
     """Wheels whose own files are wrong have their finding already."""
-    faulty = {*result.withdrawn, *(path.removesuffix(".metadata") for path in result.metadata)}
+    faulty = {*result.withdrawn, *(key.rpartition("/")[2].removesuffix(".metadata") for key in result.contents)}
     sound = {entry.name: entry for entry in result.seen.catalog.files if entry.name not in faulty}
-    check = InstallCheck(destination, result.index)
+    check = InstallCheck(destination, result.index, result.seen.torch_files)
     for entry, error in check.problems(list(sound.values())):
         remedy = f"{error.cause.rstrip('.')}; {error.hint}" if error.hint else error.cause
         result.note("cannot be installed", entry.name, remedy, repairable=False)
+    stock = Stock.of("", result.index.family, list(sound.values()))
+    for entry in () if result.index.staging else result.seen.catalog.current().values():
+        if entry.name in sound and (lacking := stock.lacking(entry)):
+            remedy = f"it needs {', '.join(lacking)}; publish that, or yank the wheel"
+            result.note("cannot be installed", entry.name, remedy, repairable=False)
     result.entries |= {name: sound[name].with_torch(torch) for name, torch in check.located.items() if torch.files}
 
 
@@ -156,7 +252,7 @@ def _check_files(result: Inspection) -> None:
 
 def _wrong_file(result: Inspection, entry: Entry, sha256: str | None) -> None:
     if entry.origin and entry.sha256:
-        result.withdrawn[entry.name] = Withdrawn(sha256=entry.sha256, why="damaged" if sha256 else "lost")
+        result.withdrawn[entry.name] = "damaged" if sha256 else "lost"
         result.note("wrong hash" if sha256 else "dangling link", entry.path, "unlist it")
     elif sha256:
         result.entries[entry.name] = entry.changed(sha256=sha256)
@@ -171,49 +267,59 @@ def _wrong_metadata(result: Inspection, entry: Entry, kind: Kind) -> None:
         return
     with result.index.store.fetch(result.index.folder + entry.path) as wheel:
         if wheel:
-            result.metadata[path] = read_metadata(wheel, entry.name)
+            result.contents[result.index.folder + path] = read_metadata(wheel, entry.name)
             result.note(kind, path, "write it again from the wheel")
 
 
-def _check_unfinished(result: Inspection) -> None:
+def _check_unfinished(destination: Destination, result: Inspection) -> None:
     """Wheels that passed the gate, and whose publisher died before listing them."""
     index, seen = result.index, result.seen
-    restored: list[tuple[Entry, Manifest, bytes]] = []
+    catalog = seen.applied_to(seen.catalog)
+    twin_facts = [
+        fact for about in index.twin.catalog().facts.values() for fact in about if fact.wheel in seen.unfinished
+    ]
     for name, sha256 in sorted(seen.unfinished.items()):
         try:
             intact = name in seen.files and index.store.measure(index.folder + name) == sha256
-            found = restore(index, name, sha256, seen) if intact else None
+            restored = restore(seen, name, sha256) if intact else None
+        except NewerFormat:
+            raise
         except ApexWheelsError:
-            found = None
-        if found:
-            restored.append(found)
-        else:
+            restored = None
+        if not restored:
             result.note("unlisted wheel", name, "it or its records are damaged; delete it", repairable=False)
-    everything = [*seen.catalog.files, *(entry for entry, _, _ in restored)]
-    for entry, manifest, metadata in restored:
-        if _set_is_whole(entry, manifest, everything):
-            result.entries[entry.name] = entry
-            result.metadata[f"{entry.name}.metadata"] = metadata
-            result.note("unlisted wheel", entry.name, "list it")
+            continue
+        entry, passes, metadata = restored
+        assert entry.origin
+        torch = entry.origin.torch
+        if not _may_be_listed(
+            entry, [*passes, *(fact for fact in twin_facts if fact.sha256 == sha256)], catalog, index.staging
+        ):
+            continue  # it has failed or been yanked since, so it rightly stays out
+        if torch.unlocated or not seen.torch_files.may_name(torch) or (destination.keeps_torch and keys_to_copy(torch)):
+            result.note("unlisted wheel", name, "its torch is not there; publish it again", repairable=False)
+            continue
+        result.unfinished[name] = entry.with_torch(seen.torch_files.vetted(torch)), passes
+        result.contents[f"{index.folder}{name}.metadata"] = metadata
+    entries = [entry for entry, _ in result.unfinished.values()]
+    stock = Stock.of("", index.family, [*catalog.files, *entries])
+    for entry in entries:
+        if stock.lacking(entry):
+            del result.unfinished[entry.name]
+            result.note(
+                "unlisted wheel", entry.name, "a wheel that it needs is missing; publish it again", repairable=False
+            )
         else:
-            result.note("unlisted wheel", entry.name, "part of its set is missing; publish it again", repairable=False)
-
-
-def _set_is_whole(entry: Entry, manifest: Manifest, everything: list[Entry]) -> bool:
-    def partners(each: Entry) -> tuple[str, str] | None:
-        return (each.origin.python, each.origin.torch.version) if each.origin else None
-
-    present = {each.project for each in everything if partners(each) == partners(entry)}
-    return all(
-        canonicalize_name(manifest.lock.recipes[name].distribution) in present for name in manifest.lock.projects
-    )
+            result.note("unlisted wheel", entry.name, "list it")
 
 
 def _check_pages(result: Inspection) -> None:
     index, catalog = result.index, result.seen.catalog
-    if not catalog.revision:
+    if not catalog.revision and not catalog.files:
         return
-    ours = ({entry.project for entry in catalog.files} | result.seen.kept_pages) - result.seen.their_pages
+    if catalog.files != index.catalog().files and not index.catalog().revision:
+        result.note("damaged catalog", CATALOG_NAME, "rebuild it from the log of facts")
+    ours = result.seen.our_pages(catalog)
     for project in (*sorted(ours), None):
         for key, wanted in index.render(catalog, project).items():
             page, _ = index.store.read(key) or (b"", "")

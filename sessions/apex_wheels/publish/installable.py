@@ -27,11 +27,12 @@ _REBUILD = (
 
 
 class InstallCheck:
-    def __init__(self, destination: Destination, index: Index) -> None:
+    def __init__(self, destination: Destination, index: Index, torch_files: TorchFiles) -> None:
         self._index, self._timeout = index, destination.settings.timeout_seconds
         self._url = index.url(destination.base_url(index.store))
         self._private = is_private(destination, index)
-        self._torch_files, self._memo = TorchFiles(index.store), Memo()
+        self._torch_files, self._memo = torch_files, Memo()
+        self._ours: set[str] = set()  # lines name these by address, so no other index is asked for them
         self.located: dict[str, RequiredTorch] = {}  # for wheels whose catalog entry does not name torch's files
 
     def problems(self, entries: Sequence[Entry]) -> Iterator[tuple[Entry, ApexWheelsError]]:
@@ -44,6 +45,7 @@ class InstallCheck:
                 return error
             return None
 
+        self._ours = {entry.project for entry in entries if entry.origin}
         offered = [entry for entry in entries if entry.is_offered]
         return ((entry, error) for entry, error in zip(offered, parallel(attempt, offered), strict=True) if error)
 
@@ -53,7 +55,7 @@ class InstallCheck:
         torch = self._located(entry)
         # Where a server cannot send part of a file, uv would read all of torch to learn what it requires.
         in_parts = [self._open(file) for file in torch.files or ()]
-        named = {file.project for file in torch.files or ()}
+        named = {file.project for file in torch.files or ()} | self._ours
         if torch.preinstalled or Version(torch.version).local:  # then no default index is meant to have it
             named.add("torch")
         metadata, _ = self._index.store.read(f"{self._index.folder}{entry.name}.metadata") or (b"", "")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC
 from html import escape
 from html.parser import HTMLParser
@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from apex_wheels.publish.catalog import Entry
 from apex_wheels.publish.file_names import parse_version
+from apex_wheels.publish.resolvers import as_shown
 
 GENERATOR = '<meta name="generator" content="apex-wheels">'  # tells our pages from others'
 JSON_NAME = "index.json"
@@ -20,14 +21,15 @@ _REVISION = re.compile(rb'"revision" content="\d+"|"_revision": \d+')
 
 
 def project_html(project: str, entries: Sequence[Entry], revision: int) -> bytes:
-    return _page(f"Links for {project}", map(_anchor, entries), revision)
+    return _page(f"Links for {project}", (_anchor(*shown) for shown in as_shown(entries)), revision)
 
 
 def project_json(project: str, entries: Sequence[Entry], revision: int) -> bytes:
     # Version 1.1 promises every size, which a link to another site lacks.
     api = "1.1" if all(entry.size is not None for entry in entries) else "1.0"
-    versions = sorted({entry.version for entry in entries}, key=parse_version)
-    return _json(api, revision, name=project, versions=versions, files=[_file(entry) for entry in entries])
+    shown = as_shown(entries)
+    versions = sorted({entry.version for entry, _ in shown}, key=parse_version)
+    return _json(api, revision, name=project, versions=versions, files=[_file(*each) for each in shown])
 
 
 def root_html(projects: Sequence[str], revision: int) -> bytes:
@@ -43,8 +45,9 @@ def labels(entry: Entry) -> list[str]:
     found = []
     if entry.origin and entry.origin.jit_only:
         found.append("JIT-only: compiles its ops on first use")
-    if entry.origin and not entry.origin.tested_on:
-        found.append(entry.origin.untested if entry.origin.failed else f"untested: {entry.origin.untested}")
+    verdict = entry.origin and entry.origin.verdict
+    if verdict and not verdict.is_plain_pass:
+        found += [verdict.label, *(f"Known fault: {fault}" for fault in verdict.known_faults)]
     if entry.yanked is not None:
         found.append(f"yanked: {entry.yanked}" if entry.yanked else "yanked")
     return found
@@ -59,7 +62,7 @@ def _upload_time(entry: Entry) -> str | None:
     return entry.uploaded.astimezone(UTC).isoformat().replace("+00:00", "Z") if entry.uploaded else None
 
 
-def _anchor(entry: Entry) -> str:
+def _anchor(entry: Entry, passed_over: str | None) -> str:
     metadata = entry.metadata_sha256 and f"sha256={entry.metadata_sha256}"
     attributes = {
         "href": _href(entry) + (f"#sha256={entry.sha256}" if entry.sha256 else ""),
@@ -67,13 +70,13 @@ def _anchor(entry: Entry) -> str:
         "data-core-metadata": metadata,
         "data-dist-info-metadata": metadata,
         "data-upload-time": _upload_time(entry),
-        "data-yanked": entry.yanked if entry.yanked is None else entry.yanked or "yanked",  # some clients miss ""
+        "data-yanked": "yanked" if passed_over == "" else passed_over,  # some clients miss ""
     }
     written = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items() if value is not None)
     return f"<a {written}>{escape(entry.name)}</a>" + "".join(f" ({escape(label)})" for label in labels(entry))
 
 
-def _file(entry: Entry) -> dict[str, Any]:
+def _file(entry: Entry, passed_over: str | None) -> dict[str, Any]:
     origin = entry.origin
     keys = {
         "filename": entry.name,
@@ -83,8 +86,12 @@ def _file(entry: Entry) -> dict[str, Any]:
         "core-metadata": entry.metadata_sha256 and {"sha256": entry.metadata_sha256},
         "size": entry.size,
         "upload-time": _upload_time(entry),
-        "yanked": False if entry.yanked is None else entry.yanked or True,
+        "yanked": False if passed_over is None else passed_over or True,
+        "_verdict": origin and origin.verdict.label,
         "_tested-on": origin and origin.tested_on,
+        "_known-faults": origin and origin.limits,
+        "_only-loaded": (origin and origin.only_loaded) or None,
+        "_mends": (origin and origin.mends) or None,
         "_untested": origin.untested if origin and not origin.tested_on else None,
         "_jit-only": True if origin and origin.jit_only else None,
     }
@@ -111,6 +118,7 @@ class Link:
     address: str  # without its fragment
     sha256: str | None
     attributes: dict[str, str]
+    remark: str = ""  # the text up to the next anchor
 
     @property
     def name(self) -> str:
@@ -131,6 +139,10 @@ def parse_links(page: bytes) -> list[Link]:
                 with contextlib.suppress(ValueError):  # no installer can follow it either
                     parts = urlsplit(attributes["href"])
                     links.append(Link(parts._replace(fragment="").geturl(), _sha256_in(parts.fragment), attributes))
+
+        def handle_data(self, data: str) -> None:
+            if links:
+                links[-1] = replace(links[-1], remark=links[-1].remark + data)
 
     Reader().feed(page.decode(errors="replace"))
     return links

@@ -1,18 +1,19 @@
-"""Removes our old wheels: from the catalog and the pages first, from the store last."""
+"""Removes our old wheels: from the catalog and the pages first, from the store last. Their facts stay."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
-from apex_wheels.publish.catalog import ATTESTATION, RECORD_KINDS, Catalog, Entry, Withdrawn, record_path
-from apex_wheels.publish.file_names import identify
+from apex_wheels.publish.catalog import ATTESTATION, RECORD_KINDS, Catalog, Entry, record_path
+from apex_wheels.publish.copy_claims import PUBLISHING_TAKES, claimed
+from apex_wheels.publish.fact_log import Change
 from apex_wheels.publish.index import Index, indexes_in
 from apex_wheels.publish.inventory import take_inventory
 from apex_wheels.publish.required_torch import COPIES
+from apex_wheels.publish.sets import Stock, in_use
 from apex_wheels.publish.store import Store, parallel
-
-_PUBLISHING_TAKES = timedelta(days=1)  # at most, from copying torch to listing the wheel that needs it
+from apex_wheels.publish.writing import bring_up_to_date
+from apex_wheels.records.facts import Fact
 
 
 @dataclass(frozen=True)
@@ -28,21 +29,17 @@ class PrunePlan:
         """Take the wheels off the pages. Give the names and digests that no page links any more."""
         shown = {entry.name for entry in self.doomed}
 
-        def edit(catalog: Catalog) -> Catalog:
-            files, withdrawn = catalog.by_name(), dict(catalog.withdrawn)
-            # A yank since the plan may have made one of these the last good wheel.
-            for entry in _judge(catalog, self.cutoff, self.projects)[0]:
-                if entry.name in shown and entry.sha256:
-                    del files[entry.name]
-                    withdrawn[entry.name] = Withdrawn(sha256=entry.sha256, why="pruned")
-            return catalog.with_files(files).with_copies_listed(seen.their_pages).changed(withdrawn=withdrawn)
+        def decide(catalog: Catalog, number: int) -> Change:
+            # A yank or a publish since the plan may have made one of these the wheel that users get.
+            doomed = [entry for entry in _judge(catalog, self.cutoff, self.projects)[0] if entry.name in shown]
+            facts = [
+                Fact.of_index("pruned", each.name, each.sha256 or "", self.index.staging, number) for each in doomed
+            ]
+            return Change(facts=tuple(facts))
 
-        seen = take_inventory(self.index)  # what others have added must stay on the pages
-        withdrawn = self.index.change(lambda catalog: edit(seen.applied_to(catalog))).withdrawn
-        gone = {name: withdrawn[name].sha256 for name in (*shown, *self.leftovers) if name in withdrawn}
-        projects = {identity[0] for name in gone if (identity := identify(name))}
-        self.index.write_pages(projects | seen.kept_pages | seen.stale_pages, seen.their_pages)
-        return gone
+        self.index.record(decide)
+        withdrawn = bring_up_to_date(take_inventory(self.index)).withdrawn
+        return {name: withdrawn[name].sha256 for name in (*shown, *self.leftovers) if name in withdrawn}
 
     def delete(self, gone: dict[str, str]) -> None:
         def remove(name: str) -> None:
@@ -56,7 +53,7 @@ class PrunePlan:
 
 def plan_prune(indexes: Sequence[Index], cutoff: datetime, projects: Collection[str]) -> list[PrunePlan]:
     def in_index(index: Index) -> PrunePlan:
-        catalog, present = index.catalog(), index.store.listing(index.folder).files
+        catalog, present = index.known(), index.store.listing(index.folder).files
         leftovers = [name for name, each in catalog.withdrawn.items() if each.why == "pruned" and name in present]
         return PrunePlan(index, cutoff, projects, *_judge(catalog, cutoff, projects), leftovers)
 
@@ -76,7 +73,7 @@ def unneeded_copies(store: Store, plans: Sequence[PrunePlan], unlisted: bool) ->
         for entry in seen.applied_to(seen.catalog).files:
             if unlisted or (index.folder, entry.name) not in doomed:
                 needed |= {file.copy_key for file in entry.copies}
-    abandoned = datetime.now(UTC) - _PUBLISHING_TAKES
+    abandoned = datetime.now(UTC) - PUBLISHING_TAKES
     return {
         key: file.size
         for key, file in sorted(present.items())
@@ -84,25 +81,30 @@ def unneeded_copies(store: Store, plans: Sequence[PrunePlan], unlisted: bool) ->
     }
 
 
+def delete_copies(store: Store, plans: Sequence[PrunePlan], keys: Collection[str]) -> None:
+    with claimed(store, keys, deleting=True) as unclaimed:
+        # Asked again, since a wheel may have been published meanwhile.
+        for key in unclaimed & unneeded_copies(store, plans, unlisted=True).keys():
+            store.delete(key)
+
+
 def _judge(catalog: Catalog, cutoff: datetime, projects: Collection[str]) -> tuple[list[Entry], dict[str, str]]:
-    chosen = [entry for entry in catalog.files if entry.origin and (not projects or entry.project in projects)]
+    ours = [entry for entry in catalog.files if entry.origin]
+    chosen = [entry for entry in ours if not projects or entry.project in projects]
     old = {entry.name: entry for entry in chosen if (entry.uploaded or cutoff) < cutoff}
-    spared = {entry.name: "the last good wheel of its cell" for entry in _last_good(catalog) if entry.name in old}
-    kept = [entry for entry in catalog.files if entry.name in spared or entry.name not in old]
+    offered = list(reversed(catalog.offered()))
+    tested = {entry.cell: entry for entry in offered if entry.origin and entry.origin.tested_on}
+    spared = dict.fromkeys(in_use(ours), "a requirements file leads to it")
+    spared |= {
+        entry.name: "the last good wheel of its cell" for entry in (*catalog.current().values(), *tested.values())
+    }
+    stock = Stock.of("", "", ours)
+    kept = [entry for entry in ours if entry.name in spared or entry.name not in old]
+    torches = {(entry.cell[2], entry.origin.torch.version) for entry in kept if entry.origin}
     for entry in old.values():
-        if any(map(entry.is_torch_of, kept)):
+        if entry.project == "torch" and (entry.cell[2], entry.version) in torches:
             spared.setdefault(entry.name, "a wheel that stays needs this torch")
-    return [entry for name, entry in old.items() if name not in spared], spared
-
-
-def _last_good(catalog: Catalog) -> list[Entry]:
-    """Of each cell, the latest and the highest wheel that passed, or that is merely untested if none did."""
-    cells: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
-    for entry in catalog.files:
-        if entry.origin and entry.is_offered:
-            cells[entry.project, entry.origin.python, entry.origin.branch].append(entry)
-    found = []
-    for entries in cells.values():
-        good = [entry for entry in entries if entry.origin and entry.origin.tested_on] or entries
-        found += [max(good, key=lambda entry: entry.rank), max(good, key=lambda entry: (entry.uploaded, entry.rank))]
-    return found
+    for sibling in (sibling for entry in kept for sibling in stock.siblings_of(entry)):
+        spared.setdefault(sibling.name, "a wheel that stays needs it")
+    doomed = [entry for name, entry in old.items() if name not in spared]
+    return doomed, {name: why for name, why in spared.items() if name in old}

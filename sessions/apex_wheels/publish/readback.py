@@ -21,7 +21,7 @@ PAUSES = (1, 2, 4)  # for a cache in front of the bucket to catch up
 
 def read_back(destination: Destination, index: Index, entries: Sequence[Entry]) -> None:
     url = index.url(destination.base_url(index.store))
-    for pause in (*(PAUSES if destination.on_s3 or destination.public_url else ()), None):
+    for pause in (*(PAUSES if destination.on_s3 or destination.address(index.store) else ()), None):
         try:
             if is_private(destination, index):
                 if not (problem := _check_privately(index, entries)):
@@ -45,7 +45,7 @@ def read_back(destination: Destination, index: Index, entries: Sequence[Entry]) 
 
 def is_private(destination: Destination, index: Index) -> bool:
     """A bucket may refuse strangers as long as no address is promised to them. No other answer is an excuse."""
-    if destination.public_url or not destination.on_s3:
+    if not destination.on_s3 or destination.address(index.store):
         return False
     try:
         with opened(index.url(index.store.url()), destination.settings.timeout_seconds):

@@ -1,9 +1,6 @@
 """The part of a catalog's entry that says which torch a wheel needs, and where each of its files lies."""
 
-import re
 from urllib.parse import unquote, urljoin, urlsplit
-
-from packaging.version import InvalidVersion, Version
 
 from apex_wheels.plan.torch_sources import locked_source
 from apex_wheels.projects import project_named
@@ -61,10 +58,11 @@ class RequiredTorch(Model):
     version: str
     index: Url | None = None
     extras: tuple[str, ...] = ()
-    prereleases: tuple[str, ...] = ()  # exact pins, among what torch needs
+    prereleases: tuple[str, ...] = ()  # only the first format has any
     preinstalled: bool = False  # no index is known to have it
     files: tuple[PinnedFile, ...] | None = None  # of torch and ROCm's run-time packages, where they are known
     compiler: PinnedFile | None = None  # for ops that compile on first use
+    vetted: bool = False  # its addresses are known to hold no secret. Earlier releases did not look
 
     @classmethod
     def of(cls, manifest: Manifest) -> "RequiredTorch":
@@ -77,13 +75,16 @@ class RequiredTorch(Model):
             version=version,
             index=packages.index and redact(packages.index),
             extras=source.extras(manifest.family.chips),
-            prereleases=tuple(filter(None, map(_prerelease_pin, packages.pins))),
             preinstalled=source.preinstalled,
         )
 
     @property
+    def all_files(self) -> list[PinnedFile]:
+        return [*(self.files or ()), *filter(None, [self.compiler])]
+
+    @property
     def unlocated(self) -> bool:
-        """An earlier release published the wheel, or torch's index could not be read at the time."""
+        """An earlier release published the wheel without the addresses of its torch."""
         return self.files is None and self.index is not None
 
     def with_extras(self, project: str) -> str:
@@ -91,13 +92,3 @@ class RequiredTorch(Model):
 
     def is_met_by(self, project: str, version: str) -> bool:
         return project == "torch" and parse_version(version) == parse_version(self.version)
-
-
-def _prerelease_pin(line: str) -> str | None:
-    pin = re.match(r"([\w.-]+)==([^\s;]+)\s*(;?)", line)
-    if not pin or pin[3] or pin[1] == "torch" or pin[1].endswith("-devel"):  # the SDK's compiler is for the build only
-        return None
-    try:
-        return f"{pin[1]}=={pin[2]}" if Version(pin[2]).is_prerelease else None
-    except InvalidVersion:
-        return None

@@ -3,10 +3,10 @@
 An installer that is given two indexes takes a package from either, so our install lines name each of these by its URL.
 """
 
+import functools
 import hashlib
 import logging
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
@@ -23,7 +23,8 @@ from apex_wheels.publish.file_names import identify
 from apex_wheels.publish.required_torch import COPIES, TO_ROOT, PinnedFile, RequiredTorch
 from apex_wheels.publish.store import MAX_FILE_BYTES, LocalFile, Store
 from apex_wheels.records.manifest import Manifest
-from apex_wheels.system.errors import NotReady, UpstreamError
+from apex_wheels.records.public import is_public_address
+from apex_wheels.system.errors import NotReady, UpstreamError, redact
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.simple_index import IndexFile, SimpleIndex
 from apex_wheels.system.workspace import sha256_of
@@ -48,7 +49,7 @@ class _Pin:
 
     def at(self, url: str, sha256: str | None = None) -> PinnedFile:
         link, locked = urlsplit(url), next(iter(self.hashes)) if len(self.hashes) == 1 else None
-        url = link._replace(path=quote(unquote(link.path))).geturl()  # as pip cleans a link: S3 reads `+` as a space
+        url = link._replace(path=quote(unquote(link.path)), query="").geturl()  # S3 reads a bare `+` as a space
         return PinnedFile(url=url, sha256=sha256 or locked)
 
 
@@ -59,10 +60,12 @@ class TorchFiles:
         self._store, self._config = store, config
         self._patience = config.environment.patience_seconds if config else _PATIENCE_SECONDS
         self._memo = Memo()
+        self._found: dict[str, tuple[str, _Pin]] = {}  # by a file's address: the link that fetches it, and its pin
 
     def locate(self, manifest: Manifest) -> RequiredTorch:
         """The wheel's torch with its files. A copy that the root has already comes before the original."""
-        index = RequiredTorch.of(manifest).index or ""
+        torch, own = RequiredTorch.of(manifest), manifest.torch_wheel
+        index = torch.index or ""
 
         def find(pin: _Pin) -> PinnedFile | None:
             try:
@@ -73,30 +76,56 @@ class TorchFiles:
                     return None
                 raise
 
-        return _assembled(manifest, find)
+        pins = _pins(manifest) if index else []
+        if not pins and not own:
+            return torch
+        files = [PinnedFile(url=quote(own.name), sha256=own.sha256)] if own else []
+        files += filter(None, (find(pin) for pin in pins if not pin.is_compiler))
+        compilers = (find(pin) for pin in pins if pin.is_compiler and manifest.ops and manifest.ops.jit)
+        return torch.changed(files=tuple(files), compiler=next(compilers, None))
 
     def locate_if_possible(self, manifest: Manifest) -> RequiredTorch:
-        """Where torch's index cannot be read, the lock says where the files were. The first release's does not."""
         try:
             return self.locate(manifest)
-        except UpstreamError as error:
-            cause = error.cause
-        if not (links := manifest.lock.packages_of(manifest.matrix_cell).links):
-            logger.warning("%s: its install line cannot name torch's files. %s", manifest.cell, cause)
+        except UpstreamError:
             return RequiredTorch.of(manifest)
-        logger.warning("%s: its install line names torch's files as the lock found them. %s", manifest.cell, cause)
-        return _assembled(manifest, lambda pin: pin.at(links[pin.project]) if pin.project in links else None)
 
-    def copy(self, manifest: Manifest) -> RequiredTorch:
-        """Like `locate`, once every file has a copy."""
-        torch = self.locate(manifest)
-        pins = {pin.project: pin for pin in _pins(manifest)}
+    def may_name(self, torch: RequiredTorch) -> bool:
+        """Whether a public page may hold its addresses. A signed link would also expire."""
+        upstream = [file.url for file in torch.all_files if file.is_upstream]
+        signed = any(urlsplit(self._found[url][0]).query for url in upstream if url in self._found)
+        return not signed and all(map(self._is_public, filter(None, [torch.index, *upstream])))
+
+    def confirm(self, torch: RequiredTorch) -> None:
+        """Raises unless a stranger gets each file that lies upstream. An index may still list one that is gone."""
+
+        def first_byte(url: str) -> None:
+            with opened(url, self._patience, first_byte=True):
+                pass
+
+        for file in torch.all_files:
+            if file.is_upstream:
+                self._memo(("served", file.url), functools.partial(first_byte, file.url))
+
+    def copy(self, torch: RequiredTorch) -> RequiredTorch:
+        """The same torch, once every file has a copy."""
         keys = keys_to_copy(torch)
-        files = [
-            self._copy(file, keys[file], pins[file.project], torch.index or "") if file in keys else file
-            for file in torch.files or ()
-        ]
-        return torch.changed(files=tuple(files)) if files else torch
+
+        def copied(file: PinnedFile) -> PinnedFile:
+            return self._copy(file, keys[file], torch.index or "") if file in keys else file
+
+        return torch.changed(
+            files=torch.files and tuple(map(copied, torch.files)), compiler=torch.compiler and copied(torch.compiler)
+        )
+
+    def vetted(self, torch: RequiredTorch) -> RequiredTorch:
+        """As a catalog may hold it, once its files are copies or public."""
+        return torch.changed(index=torch.index if self._is_public(torch.index or "") else None, vetted=True)
+
+    def _is_public(self, url: str) -> bool:
+        indexes = self._config.indexes.values() if self._config else ()
+        roots = [redact(index.url).partition("{family}")[0].rstrip("/") + "/" for index in indexes if index.public]
+        return is_public_address(url) or f"{url}/".startswith(tuple(roots))
 
     def _find(self, index: str, pin: _Pin, python: str) -> PinnedFile:
         copies = self._memo(("copies", index), lambda: self._copies(index))
@@ -108,10 +137,10 @@ class TorchFiles:
             raise NotReady(f"{index} no longer has {pin.project} {pin.version} for Python {python}.")
         if not pin.allows(found.sha256):
             raise NotReady(f"{found.url} is no longer the file that the lock names.")
-        if urlsplit(found.url).query:  # it would expire, and it may be a secret
-            raise UpstreamError(f"{index} gives signed links, which cannot be published.")
         file = pin.at(found.url, found.sha256).changed(has_metadata=found.has_metadata or None)
-        return file.changed(size=reader.facts(replace(found, url=file.url)).size) if file.sha256 else file
+        link = urlsplit(file.url)._replace(query=urlsplit(found.url).query).geturl()
+        self._found[file.url] = link, pin
+        return file.changed(size=reader.facts(replace(found, url=link)).size) if file.sha256 else file
 
     def _copies(self, index: str) -> dict[str, list[IndexFile]]:
         """By project. Each one's `url` is its key."""
@@ -124,11 +153,14 @@ class TorchFiles:
                 found.setdefault(identity[0], []).append(file)
         return found
 
-    def _copy(self, file: PinnedFile, key: str, pin: _Pin, index: str) -> PinnedFile:
+    def _copy(self, file: PinnedFile, key: str, index: str) -> PinnedFile:
+        as_listed = _Pin(file.project, Version(file.version), frozenset(filter(None, [file.sha256])))
+        link, pin = self._found.get(file.url, (file.url, as_listed))
+
         def transfer() -> None:
             assert self._store
             logger.info("Copying %s", file.url)
-            url = file.url
+            url = link
             if urlsplit(url)[:2] == urlsplit(index)[:2]:
                 url = urlsplit(url)._replace(netloc=urlsplit(self._with_login(index)).netloc).geturl()
             with tempfile.TemporaryDirectory(prefix="apex-wheels-") as folder:
@@ -157,18 +189,7 @@ class TorchFiles:
 
 def keys_to_copy(torch: RequiredTorch) -> dict[PinnedFile, str]:
     """Where the files that still lie upstream would go."""
-    return {file: _folder_of(torch.index or "") + file.name for file in torch.files or () if file.is_upstream}
-
-
-def _assembled(manifest: Manifest, find: Callable[[_Pin], PinnedFile | None]) -> RequiredTorch:
-    torch, own = RequiredTorch.of(manifest), manifest.torch_wheel
-    pins = _pins(manifest) if torch.index else []
-    if not pins and not own:
-        return torch
-    files = [PinnedFile(url=quote(own.name), sha256=own.sha256)] if own else []
-    files += filter(None, (find(pin) for pin in pins if not pin.is_compiler))
-    compilers = (find(pin) for pin in pins if pin.is_compiler and manifest.ops and manifest.ops.jit)
-    return torch.changed(files=tuple(files), compiler=next(compilers, None))
+    return {file: _folder_of(torch.index or "") + file.name for file in torch.all_files if file.is_upstream}
 
 
 def _folder_of(index: str) -> str:

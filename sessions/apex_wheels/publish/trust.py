@@ -4,6 +4,7 @@ import fnmatch
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from apex_wheels.projects import project_named
 from apex_wheels.publish.destination import Destination
 from apex_wheels.records.channels import Channel
 from apex_wheels.records.lock import TOOL
@@ -43,8 +44,19 @@ class PipelineRun:
 
 
 def require_trusted(destination: Destination, environment: Mapping[str, str]) -> None:
-    if not destination.protected:
-        return
+    """Raises unless this run may publish there, and what it publishes will still be there afterwards."""
+    if destination.protected:
+        _require_publisher(destination, environment)
+    name, run = destination.channel, PipelineRun.detect(environment)
+    hint = f"Set channels.{name}.root to a bucket, or to a folder that outlives the run."
+    if destination.protected and not destination.has_root:
+        raise Refused(f"The {name} channel has no root, so its wheels would stay in this machine's work folder.", hint)
+    # Any job may try --dev in its own folder. A nightly that does so is green, and has published nothing.
+    if run and destination.in_checkout and (destination.protected or _TRIGGERS.get(run.event.lower()) == "schedule"):
+        raise Refused(f"{destination.root} lies in this job's own folder, which is gone after the job.", hint)
+
+
+def _require_publisher(destination: Destination, environment: Mapping[str, str]) -> None:
     name, channel = destination.channel, destination.settings
     hint = (
         f"Experiments go to --dev. To publish from cron, GitLab or Jenkins, list the variables that its runs have "
@@ -79,7 +91,10 @@ def source_objection(manifest: Manifest) -> str | None:
     """Why nobody could rebuild this wheel from the upstreams alone."""
     if manifest.project not in manifest.sources:
         return f"its manifest names no source for {manifest.project}"
+    unrelated = {name for name in manifest.lock.projects if not project_named(name).provides_torch} - {manifest.project}
     for name, source in {TOOL: manifest.lock.tool, **manifest.sources}.items():
+        if name in unrelated:
+            continue
         if source.dirty:
             return f"{name} had uncommitted edits"
         if name == TOOL:  # installed from a wheel it has no commit, and its version pins it

@@ -1,312 +1,293 @@
-"""Plan, then publish: records, wheels, the catalog, the pages, the front page. No link precedes its file."""
+"""Publishing: a plan that only reads, then torch's copies, the files, the log, the catalog and the pages."""
 
+import contextlib
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from packaging.utils import parse_wheel_filename
-
 from apex_wheels.plan.config import Config
+from apex_wheels.publish import writing
+from apex_wheels.publish.admission import Admission, taken
 from apex_wheels.publish.catalog import CATALOG_NAME, Catalog, Entry
+from apex_wheels.publish.copy_claims import CLAIMS, claimed
 from apex_wheels.publish.destination import Destination
+from apex_wheels.publish.fact_log import Change
 from apex_wheels.publish.front_page import write_front_page
-from apex_wheels.publish.gate import Candidate, Refusal, WheelSet, refuse_set
+from apex_wheels.publish.gate import Candidate, Judged, Refusal, held_back
 from apex_wheels.publish.index import Index
 from apex_wheels.publish.inventory import Inventory, take_inventory
-from apex_wheels.publish.lines import shared_name
+from apex_wheels.publish.lines import shared_names
 from apex_wheels.publish.readback import read_back
-from apex_wheels.publish.required_torch import PinnedFile, RequiredTorch
+from apex_wheels.publish.required_torch import RequiredTorch
+from apex_wheels.publish.resolvers import as_shown
 from apex_wheels.publish.store import Content, Store, parallel
 from apex_wheels.publish.torch_files import TorchFiles, keys_to_copy
+from apex_wheels.records.public import public_manifest, public_smoke
 from apex_wheels.records.receipt import note_publication
-from apex_wheels.system.errors import Refused, UpstreamError
+from apex_wheels.records.verdicts import Verdicts
+from apex_wheels.system.errors import UpstreamError
 
 logger = logging.getLogger(__name__)
 
-_NEW_NAME = "Published files never change. Raise build.revision to give a rebuild a new name."
+
+@dataclass(frozen=True)
+class Request:
+    config: Config | None = None
+    staging: bool = False
+    copy_torch: bool = False
+    replay: bool = False  # the command was given a lock
 
 
 @dataclass(frozen=True)
 class Step:
     candidate: Candidate
-    action: Literal["add", "update", "keep"]  # update: the wheel is listed, and its record or label is new
-    files: dict[str, Content]  # what is not there yet, by key, in the order of upload
-    warnings: tuple[str, ...]
-    copies: dict[PinnedFile, str]  # the keys that torch's files are to be copied to
+    copies: tuple[str, ...] = ()  # the keys that torch's files are to be copied to
+    files: dict[str, Content] = field(default_factory=dict)  # what is not there yet, by key, in the order of upload
+    action: Literal["add", "update", "keep"] = "add"  # update: the wheel is listed, and something about it is new
+
+    @property
+    def name(self) -> str:
+        return self.candidate.entry.name
+
+    @property
+    def copies_needed(self) -> set[str]:
+        return {*self.copies, *(file.copy_key for file in self.candidate.entry.copies if file.copy_key)}
 
 
 @dataclass
 class IndexPlan:
-    index: Index
-    inventory: Inventory
-    torch_files: TorchFiles
-    sets: list[list[Step]] = field(default_factory=list)
+    admission: Admission
+    steps: list[Step]
     refusals: list[Refusal] = field(default_factory=list)
+    change: Change = field(default_factory=Change)
+    outcome: Catalog = field(default_factory=Catalog)  # the catalog as it will be
 
     @property
-    def steps(self) -> list[Step]:
-        return [step for steps in self.sets for step in steps]
+    def seen(self) -> Inventory:
+        return self.admission.seen
 
     @property
-    def projects(self) -> list[str]:
-        ours = {step.candidate.entry.project for step in self.steps}
-        copied = {file.project for step in self.steps for file in (*step.copies, *step.candidate.entry.copies)}
-        return sorted(ours | (copied - self.inventory.their_pages) | self.inventory.stale_pages)
+    def index(self) -> Index:
+        return self.seen.index
+
+    def decide(self, known: Catalog, number: int) -> Change:
+        candidates = [step.candidate for step in self.steps]
+        self.change, objections = self.admission.decide(known, number, candidates)
+        self.outcome = self.admission.outcome(known, self.change)
+        self.refuse(objections)
+        if len(self.steps) < len(candidates) - len(objections):  # others depended on those
+            return self.decide(known, number)
+        return self.change
+
+    def refuse(self, objections: Mapping[str, str]) -> None:
+        """These wheels by name, and those that need them."""
+        self.refusals += [
+            step.candidate.refused(objections[step.name]) for step in self.steps if step.name in objections
+        ]
+        left = [step for step in self.steps if step.name not in objections]
+        waiting = held_back([step.candidate for step in left], self.refusals)
+        self.refusals += waiting.values()
+        self.steps = [step for step in left if step.name not in waiting]
+
+    def failed_in(self, catalog: Catalog) -> list[Entry]:
+        """Its wheels against which the publisher knows of a failure."""
+        failed = {(fact.wheel, fact.sha256) for fact in self.admission.failures}
+        return [entry for entry in catalog.files if entry.origin and (entry.name, entry.sha256) in failed]
+
+    @property
+    def newly_failed(self) -> list[str]:
+        """The keys of the wheels that are offered now, and no longer will be."""
+        keys = []
+        for index, catalog in ((self.index, self.seen.catalog), (self.index.twin, self.admission.twin)):
+            after = catalog.knowing(index.staging, self.change.facts).by_name()
+            failed = [
+                entry for entry in self.failed_in(catalog) if entry.is_offered and not after[entry.name].is_offered
+            ]
+            keys += [index.folder + entry.name for entry in failed]
+        return keys
+
+    @property
+    def changes_own_index(self) -> bool:
+        return bool(self.steps or self.failed_in(self.outcome))
+
+    @property
+    def changes_twin(self) -> bool:
+        """A failure, and the pass that lifts it, hold for both indexes."""
+        twin = self.admission.twin
+        listed = {entry.name: entry for entry in twin.files if entry.origin}
+        facts = [*self.change.facts, *(fact for step in self.steps for fact in step.candidate.passes)]
+        after = twin.knowing(not self.index.staging, facts).by_name()
+        return bool(self.failed_in(twin)) or any(after.get(name) != entry for name, entry in listed.items())
 
     @property
     def page_keys(self) -> list[str]:
-        pages = [key for project in (*self.projects, None) for key in self.index.keys_of(project)]
-        entries = [*self.inventory.catalog.files, *(step.candidate.entry for step in self.steps)]
-        projects = self.projects
-        shared = sorted({name for entry in entries if entry.project in projects and (name := shared_name(entry))})
-        return (
-            [self.index.folder + CATALOG_NAME, *pages, *(self.index.folder + name for name in shared)]
-            if self.sets
-            else []
-        )
+        """All that is brought up to date, apart from the steps' own files and the front page."""
+        keys = [] if self.change.is_empty else [self.index.log.key((self.seen.catalog.logged or 0) + 1)]
+        keys += [CLAIMS] if any(step.action != "keep" and step.copies_needed for step in self.steps) else []
+        if self.changes_own_index:
+            copied = {file.project for step in self.steps for file in step.candidate.torch.all_files if step.copies}
+            projects = self.seen.our_pages(self.outcome.with_copies_listed()) | (copied - self.seen.their_pages)
+            keys += _keys_of(self.index, projects, self.outcome)
+        if self.changes_twin:
+            twin = self.admission.twin
+            keys += _keys_of(self.index.twin, {entry.project for entry in twin.files if entry.origin}, twin)
+        return keys
 
 
-def plan(
-    store: Store, sets: Sequence[WheelSet], staging: bool, config: Config | None = None, with_torch: bool = False
-) -> list[IndexPlan]:
+def plan(store: Store, judged: Judged, request: Request) -> list[IndexPlan]:
     """Only reads."""
-    by_family: dict[str, list[WheelSet]] = defaultdict(list)
-    for members in sets:
-        by_family[members[0].manifest.gfx].append(members)
-    torch_files = TorchFiles(store, config)
-    return parallel(
-        lambda family: _plan_index(Index(store, family, staging), by_family[family], torch_files, with_torch),
-        sorted(by_family),
-    )
+    torch_files = TorchFiles(store, request.config)
+    families = {*(candidate.manifest.gfx for candidate in judged.candidates), *judged.failures}
+    indexes = [Index(store, family, request.staging) for family in sorted(families)]
+    return parallel(lambda index: _plan_index(index, judged, request, torch_files), indexes)
 
 
-def carry_out(destination: Destination, store: Store, plans: Sequence[IndexPlan], refusals: Sequence[Refusal]) -> None:
-    """A set that loses a race for a name moves from its plan's `sets` to its `refusals`."""
-    active = [each for each in plans if each.sets]
-    if active:
-        destination.claim(store)
+def carry_out(destination: Destination, store: Store, plans: Sequence[IndexPlan], request: Request) -> None:
+    """A wheel that is refused on the way moves from its plan's `steps` to its `refusals`."""
+    active = [each for each in plans if each.steps or each.admission.failures]
+    if not active:
+        return
+    writing.claim(destination, store)
+    parallel(_report_failures, active)  # first, since a copy of torch may take an hour or fail
+    changing = [step for each in active for step in each.steps if step.action != "keep"]
+    with claimed(store, {key for step in changing for key in step.copies_needed}, deleting=False):
+        torch_files = TorchFiles(store, request.config)  # a prune may have run between the plan and the claim
         for each in active:  # in turn, since families share files
-            _copy_torch(each)
+            _copy_torch(each, torch_files)
         parallel(_upload, active)
-        parallel(lambda each: _list(each, destination.public_url), active)
-    marked = [_mark_failed(store, refusal) for refusal in refusals if refusal.failed]
-    if active or any(marked):
+        parallel(lambda each: each.index.record(each.decide), active)
+    if any(parallel(_show, active)):
         write_front_page(destination, store)
-    parallel(lambda each: read_back(destination, each.index, [step.candidate.entry for step in each.steps]), active)
+    parallel(lambda each: _read_back(destination, each), active)
     for each in active:
         url = each.index.url(destination.base_url(store))
-        for step in each.steps:
-            note_publication(
-                step.candidate.folder, step.candidate.manifest, destination.channel, each.index.staging, url
-            )
+        for candidate in (step.candidate for step in each.steps):
+            note_publication(candidate.folder, candidate.manifest, destination.channel, each.index.staging, url)
 
 
-def _plan_index(index: Index, sets: Sequence[WheelSet], torch_files: TorchFiles, with_torch: bool) -> IndexPlan:
-    projects = {member.entry.project for members in sets for member in members}
-    result = IndexPlan(index, take_inventory(index, projects), torch_files)
-    listed = result.inventory.applied_to(result.inventory.catalog).by_name()
-    staged = {} if index.staging else Index(index.store, index.family, staging=True).catalog().by_name()
-    claimed: dict[str, Entry] = {}
-    for members in sets:
-        objections = [_objection(member, result.inventory, claimed | listed, staged) for member in members]
-        if any(objections):
-            result.refusals += _refusals(members, objections)
-            continue
+def pass_on_failures(judged: Judged, plans: Sequence[IndexPlan]) -> None:
+    """A result folder learns of the failures that kept its wheel out, so that its next pass can lift them."""
+    by_family = {each.index.family: each for each in plans}
+    for candidate in judged.candidates:
+        each = by_family[candidate.manifest.gfx]
+        with contextlib.suppress(OSError):  # the folder may be read-only
+            failures = each.admission.failures_of(candidate, each.outcome)
+            Verdicts(candidate.folder).learn(failures, candidate.manifest.cell)
+
+
+def _plan_index(index: Index, judged: Judged, request: Request, torch_files: TorchFiles) -> IndexPlan:
+    candidates = [candidate for candidate in judged.candidates if candidate.manifest.gfx == index.family]
+    seen = take_inventory(index, {candidate.entry.project for candidate in candidates}, torch_files)
+    admission = Admission(seen, index.twin.catalog(), judged.failures.get(index.family, ()), request.replay)
+    listed = seen.applied_to(seen.catalog).by_name()
+    result, objections = IndexPlan(admission, []), {}
+    for candidate in candidates:
         try:
-            located = [_located(member, listed.get(member.entry.name), torch_files, with_torch) for member in members]
+            result.steps.append(_located(candidate, listed.get(candidate.entry.name), torch_files, request.copy_torch))
         except UpstreamError as error:
-            result.refusals += refuse_set(members, f"its torch cannot be copied: {error.cause}")
-            continue
-        result.sets.append([_step(index, result.inventory, listed, member, with_torch) for member in located])
-        claimed |= {member.entry.name: member.entry for member in members}
+            result.steps.append(Step(candidate))
+            objections[candidate.entry.name] = f"nobody could install it without its torch: {error.cause}"
+    result.refuse(objections)
+    change = result.decide(seen.catalog, (seen.catalog.logged or 0) + 1)
+    changed = {*(entry.name for entry in change.entries), *(fact.wheel for fact in change.facts)}
+    result.steps = [_with_files(step, seen, step.name in listed, step.name in changed) for step in result.steps]
     return result
 
 
-def _located(candidate: Candidate, present: Entry | None, torch_files: TorchFiles, with_torch: bool) -> Candidate:
-    """With the files of its torch. Only a copy needs them: without, a wheel just gets a clumsier install line."""
-    if with_torch:
-        return _with_torch(candidate, torch_files.locate(candidate.manifest))
-    if present and present.origin and present.origin.torch.files is not None:
-        return _with_torch(candidate, present.origin.torch)
-    return _with_torch(candidate, torch_files.locate_if_possible(candidate.manifest))
+def _located(candidate: Candidate, present: Entry | None, torch_files: TorchFiles, copy: bool) -> Step:
+    """With the addresses of its torch, or else with the copies that must be made of it."""
+    before = present.origin.torch if present and present.origin else None
+    if before and before.vetted and not copy and not any(file.is_upstream for file in before.all_files):
+        return Step(candidate.with_torch(before))
+    torch = torch_files.locate(candidate.manifest)
+    if torch.unlocated:
+        raise UpstreamError("its lock names no file of torch. Build it again.")
+    keys = keys_to_copy(torch) if copy or not torch_files.may_name(torch) else {}
+    if keys:
+        return Step(candidate.with_torch(torch), tuple(keys.values()))
+    torch_files.confirm(torch)
+    return Step(candidate.with_torch(torch_files.vetted(torch)))
 
 
-def _with_torch(candidate: Candidate, torch: RequiredTorch) -> Candidate:
-    return replace(candidate, entry=candidate.entry.with_torch(torch))
-
-
-def _refusals(members: WheelSet, objections: Sequence[str | None]) -> list[Refusal]:
-    return [
-        refusal
-        for member, objection in zip(members, objections, strict=True)
-        for refusal in refuse_set((member,), objection or "its set is published only whole, and part was refused")
-    ]
-
-
-def _objection(candidate: Candidate, seen: Inventory, listed: dict[str, Entry], staged: dict[str, Entry]) -> str | None:
-    entry, name = candidate.entry, candidate.entry.name
-    withdrawn = seen.catalog.withdrawn.get(name)
-    holder = listed.get(name) or withdrawn
-    if (holder.sha256 if holder else seen.unfinished.get(name, entry.sha256)) != entry.sha256:
-        return _taken(name)
-    if withdrawn and name in seen.files:
-        way = "Run `invoke prune` again" if withdrawn.why == "pruned" else "Delete that file"
-        return f"{name} was withdrawn as {withdrawn.why}, and its file is still there. {way} first."
-    if (twin := staged.get(name)) and twin.sha256 == entry.sha256 and name not in listed:
-        if twin.yanked is not None:
-            return f"{name} is yanked in staging. Undo that first."
-        if twin.origin and twin.origin.still_failed(candidate.smoke):
-            test = "invoke smoke --deep" if twin.origin.failed_deep else "invoke smoke"
-            return f"staging says that {twin.origin.untested.rstrip('.')}. Only a later pass of `{test}` clears that."
-    return None
-
-
-def _taken(name: str) -> str:
-    return f"the name {name} is taken by other bytes. {_NEW_NAME}"
-
-
-def _step(index: Index, seen: Inventory, listed: dict[str, Entry], candidate: Candidate, with_torch: bool) -> Step:
-    entry, present = candidate.entry, listed.get(candidate.entry.name)
+def _with_files(step: Step, seen: Inventory, listed: bool, changed: bool) -> Step:
+    candidate, entry, index = step.candidate, step.candidate.entry, seen.index
     assert entry.origin
-    merged = _merged(present, candidate)
     # The manifest goes first: by it, other publishers know that the wheel is not theirs to list.
-    records: dict[str, Content] = {entry.record("manifest"): candidate.manifest.to_bytes()}
-    if candidate.smoke and entry.origin.smoke and merged.origin and merged.origin.label == entry.origin.label:
-        records[entry.record(entry.origin.smoke)] = candidate.smoke.to_bytes()
-    if present or entry.name in seen.files:
-        records = {path: content for path, content in records.items() if not index.store.stat(index.folder + path)}
-    beside: dict[str, Content] = {entry.name: candidate.wheel, f"{entry.name}.metadata": candidate.metadata}
-    missing = records | {path: content for path, content in beside.items() if path not in seen.files or not present}
-    if entry.name in seen.files:
-        missing.pop(entry.name, None)
-    warnings = []
-    if merged.yanked is not None:
-        warnings.append(f"{entry.name} is yanked, and stays so. `invoke yank --undo` brings it back.")
-    if rival := _rival(entry, list(listed.values())):
-        warnings.append(
-            f"{entry.name} will lose to {rival.name}, which is already in {index.folder} and has a higher version. "
-            "If that one is a leftover, `invoke yank` it."
-        )
-    copies = keys_to_copy(entry.origin.torch) if with_torch else {}
-    if with_torch and entry.origin.torch.files is None:
-        warnings.append(f"The torch of {entry.name} is not copied, since it did not come from an index of its own.")
-    action: Literal["add", "update", "keep"] = "update" if missing or copies or merged != present else "keep"
+    missing: dict[str, Content] = {entry.record("manifest"): public_manifest(candidate.manifest).to_bytes()}
+    if candidate.smoke and entry.origin.smoke:
+        missing[entry.record(entry.origin.smoke)] = public_smoke(candidate.smoke).to_bytes()
+    if listed or entry.name in seen.files:
+        missing = {path: content for path, content in missing.items() if not index.store.stat(index.folder + path)}
+    if entry.name not in seen.files:
+        missing[entry.name] = candidate.wheel
+    if not listed or f"{entry.name}.metadata" not in seen.files:
+        missing[f"{entry.name}.metadata"] = candidate.metadata
     files = {index.folder + path: content for path, content in missing.items()}
-    return Step(candidate, action if present else "add", files, tuple(warnings), copies)
+    if not listed:
+        return replace(step, files=files)
+    return replace(step, files=files, action="update" if files or step.copies or changed else "keep")
 
 
-def _merged(present: Entry | None, candidate: Candidate) -> Entry:
-    """A listed wheel keeps its date and its yank. Its label can only change from untested to tested."""
-    entry = candidate.entry
-    if present is None:
-        return entry
-    was, now = present.origin, entry.origin
-    if was and now and (was.still_failed(candidate.smoke) or was.tested_on or not now.tested_on):
-        return present if now.torch.files is None or now.torch == was.torch else present.with_torch(now.torch)
-    return entry.changed(uploaded=present.uploaded or entry.uploaded, yanked=present.yanked)
+def _keys_of(index: Index, projects: set[str], catalog: Catalog) -> list[str]:
+    pages = [key for project in (*sorted(projects), None) for key in index.keys_of(project)]
+    return [index.folder + CATALOG_NAME, *pages, *(index.folder + name for name in sorted(shared_names(catalog.files)))]
 
 
-def _rival(entry: Entry, listed: Sequence[Entry]) -> Entry | None:
-    """The wheel that an installer would take instead. Each pins its torch, so other branches are no rivals."""
-    assert entry.origin
-    cell = (entry.origin.python, entry.origin.branch)
-    interpreters = {"py3", "cp" + entry.origin.python.replace(".", "")}
-
-    def competes(other: Entry) -> bool:
-        if other.origin:
-            return (other.origin.python, other.origin.branch) == cell
-        if not other.name.endswith(".whl"):
-            return True
-        tags = parse_wheel_filename(other.name)[3]
-        return any(
-            (tag.interpreter in interpreters or tag.abi == "abi3") and not tag.platform.startswith(("win", "macosx"))
-            for tag in tags
-        )
-
-    rivals = [other for other in listed if other.project == entry.project and other.yanked is None and competes(other)]
-    return max((other for other in rivals if other.rank > entry.rank), key=lambda other: other.rank, default=None)
+def _report_failures(each: IndexPlan) -> None:
+    if not each.admission.failures:
+        return
+    each.index.record(lambda catalog, _: Change(facts=each.admission.new_failures(catalog)))
+    for index, catalog in ((each.index, each.outcome), (each.index.twin, each.admission.twin)):
+        if each.failed_in(catalog):
+            writing.bring_up_to_date(take_inventory(index))
 
 
-def _copy_torch(each: IndexPlan) -> None:
-    def copied(step: Step) -> Step:
-        return replace(step, candidate=_with_torch(step.candidate, each.torch_files.copy(step.candidate.manifest)))
+def _copy_torch(each: IndexPlan, torch_files: TorchFiles) -> None:
+    def copied(step: Step) -> RequiredTorch:
+        return torch_files.vetted(torch_files.copy(torch_files.locate(step.candidate.manifest)))
 
-    planned, each.sets = each.sets, []
-    for steps in planned:
-        try:
-            each.sets.append([copied(step) if step.copies else step for step in steps])
-        except UpstreamError as error:
-            members = tuple(step.candidate for step in steps)
-            each.refusals += refuse_set(members, f"its torch cannot be copied: {error.cause}")
+    objections = {}
+    for number, step in enumerate(each.steps):
+        if step.action != "keep" and step.copies_needed:
+            try:
+                each.steps[number] = replace(step, candidate=step.candidate.with_torch(copied(step)))
+            except UpstreamError as error:
+                objections[step.name] = f"its torch cannot be copied: {error.cause}"
+    each.refuse(objections)
 
 
 def _upload(each: IndexPlan) -> None:
     store = each.index.store
 
-    def upload(step: Step) -> str | None:
+    def upload(step: Step) -> bool:
+        """False if another publisher has taken the name with other bytes."""
         wheel, entry = step.candidate.wheel, step.candidate.entry
         for key, content in step.files.items():
             if content == wheel:
                 logger.info("Uploading %s (%.1f MB)", key, (entry.size or 0) / 1e6)
             held = store.add(key, content)
             if content == wheel and held != wheel.sha256:
-                return _taken(entry.name)
+                return False
             if key.endswith(".metadata") and held != entry.metadata_sha256:  # left by a wheel that is gone
                 store.replace(key, step.candidate.metadata)
-        return None
+        return True
 
-    outcomes = iter(parallel(upload, each.steps))
-    planned, each.sets = each.sets, []
-    for steps in planned:
-        objections = [next(outcomes) for _ in steps]
-        if any(objections):
-            each.refusals += _refusals(tuple(step.candidate for step in steps), objections)
-        else:
-            each.sets.append(steps)
+    uploaded = zip(each.steps, parallel(upload, each.steps), strict=True)
+    each.refuse({step.name: taken(step.name) for step, done in uploaded if not done})
 
 
-def _list(each: IndexPlan, public_url: str | None) -> None:
-    candidates = [step.candidate for step in each.steps]
-
-    def edit(catalog: Catalog) -> Catalog:
-        catalog = each.inventory.applied_to(catalog)
-        files, withdrawn = catalog.by_name(), dict(catalog.withdrawn)
-        for candidate in candidates:
-            entry = candidate.entry
-            if withdrawn.pop(entry.name, None) and entry.name not in each.inventory.catalog.withdrawn:
-                raise Refused(f"{entry.name} was withdrawn while it was being published.", "Publish again.")
-            files[entry.name] = _merged(files.get(entry.name), candidate)
-        catalog = catalog.with_files(files).with_copies_listed(each.inventory.their_pages)
-        return catalog.changed(withdrawn=withdrawn, public_url=public_url)
-
-    if candidates:
-        each.index.change(edit)
-        each.index.write_pages(each.projects, each.inventory.their_pages)
+def _show(each: IndexPlan) -> bool:
+    """Says whether there was anything to show."""
+    own, twin = each.changes_own_index, each.changes_twin
+    if own:
+        writing.bring_up_to_date(each.seen)
+    if twin:
+        writing.bring_up_to_date(take_inventory(each.index.twin))
+    return own or twin
 
 
-def failed_copy(store: Store, refusal: Refusal, staging: bool) -> tuple[Index, Entry] | None:
-    """The published copy of a wheel that has since failed on a GPU."""
-    if not refusal.failed or not (wheel := refusal.failed.wheel):
-        return None
-    index = Index(store, refusal.failed.gfx, staging)
-    entry = index.catalog().by_name().get(wheel.name)
-    return (index, entry) if entry and entry.origin and entry.sha256 == wheel.sha256 else None
-
-
-def _mark_failed(store: Store, refusal: Refusal) -> bool:
-    """Say so in staging, from where the front page learns why a cell is stale."""
-    if not (found := failed_copy(store, refusal, staging=True)):
-        return False
-    index, staged = found
-
-    def edit(catalog: Catalog) -> Catalog:
-        files = catalog.by_name()
-        if (entry := files.get(staged.name)) and entry.origin:
-            files[entry.name] = entry.changed(origin=entry.origin.failing(refusal.reason, refusal.record))
-        return catalog.with_files(files)
-
-    index.change(edit)
-    index.write_pages([staged.project])
-    return True
+def _read_back(destination: Destination, each: IndexPlan) -> None:
+    on_pages = {entry.name for entry, _ in as_shown(each.outcome.files)}
+    if entries := [step.candidate.entry for step in each.steps if step.name in on_pages]:
+        read_back(destination, each.index, entries)

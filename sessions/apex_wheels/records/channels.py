@@ -15,6 +15,7 @@ class Channel(Model):
     root: Url | None = None  # a folder or s3://bucket/prefix
     url: Annotated[Url, Field(pattern=r"^https?://[^\s?#]+$")] | None = None  # where users reach `root`
     timeout_seconds: PositiveInt = 30  # of silence, in one request
+    keep_torch: bool | None = None  # copy the torch that its wheels need. None: in every channel but dev
 
     # The trusted pipeline, on GitHub Actions or Azure Pipelines.
     repository: str | None = None

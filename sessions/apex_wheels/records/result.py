@@ -4,18 +4,21 @@ Only the contents of files count, never their times, so a copy of a folder says 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from apex_wheels.projects import DEFAULT_PROJECT, Project, project_named
 from apex_wheels.records.cell import Cell
+from apex_wheels.records.facts import Fact, Verdict, judge
 from apex_wheels.records.lock import Lock
 from apex_wheels.records.manifest import MANIFEST_NAME, Manifest
+from apex_wheels.records.needs import metadata_in, projects_needed
 from apex_wheels.records.smoke import SmokeRecord
+from apex_wheels.records.smoke_spec import SmokeSpec
 from apex_wheels.records.verdicts import Verdicts
 from apex_wheels.system.errors import UpstreamError, UsageError
-from apex_wheels.system.workspace import Workspace, sha256_of
+from apex_wheels.system.workspace import Workspace, fingerprint, sha256_of
 
 Outcome = Literal["passed", "not tested", "running", "failed", "upstream", "interrupted", "no report"]
 
@@ -34,8 +37,14 @@ class Result:
     manifest: Manifest | None = None  # None: this run left none that can be read
     wheel: Path | None = None  # audited, and still the same bytes
     smoke: SmokeRecord | None = None  # the record of that wheel that decided the outcome
-    rejected_by_gpu: bool = False
-    broken_set: str = ""  # why it no longer belongs with the wheels that it was built with
+    tests: dict[Fact, SmokeRecord] = field(default_factory=dict)  # all passes and failures of that wheel
+    passes: tuple[Fact, ...] = ()  # those that count, and those under a launcher
+    verdict: Verdict | None = None
+    broken_set: str = ""  # why it no longer belongs with a wheel that it was built with, and needs
+
+    @property
+    def rejected_by_gpu(self) -> bool:
+        return self.verdict is not None and self.verdict.outcome == "failed"
 
     @property
     def title(self) -> str:
@@ -77,8 +86,39 @@ class Result:
         outcome: Outcome = "upstream" if exit_code == UpstreamError.exit_code else "failed"
         return replace(self.ending(outcome, stage, detail), exit_code=exit_code)
 
-    def rejected(self, failure: SmokeRecord) -> "Result":
-        return replace(self.failing("smoke", failure.reason), smoke=failure, rejected_by_gpu=True)
+    def judged(self, checks: SmokeSpec) -> "Result":
+        """With the verdict on its `tests`. A pass counts if it ran these checks, on a GPU of the wheel's family."""
+        assert self.manifest
+        asked, chips = checks.asked(self.project.checks), self.manifest.family.reported_chips
+
+        def why_void(fact: Fact) -> str:
+            record = self.tests[fact]
+            if record.under:
+                return f"it has passed only under `{record.under}`"
+            if fact.chip not in chips:
+                return f"its smoke record names no GPU of {self.cell.gfx}"
+            unanswered = record.unanswered(asked)
+            return (
+                f"its last pass did not run these checks as they are now: {', '.join(unanswered)}" if unanswered else ""
+            )
+
+        verdict = judge(list(self.tests), counts=lambda fact: not why_void(fact))
+        passes = sorted((fact for fact in self.tests if fact.kind == "passed"), key=lambda fact: fact.at)
+        result = replace(
+            self, verdict=verdict, passes=tuple(each for each in passes if each.launcher or not why_void(each))
+        )
+        if verdict.decided_by is None and passes:
+            return replace(result, smoke=None).ending("not tested", "audit", why_void(passes[-1]))
+        if verdict.decided_by is None:
+            return result
+        result = replace(result, smoke=self.tests[verdict.decided_by])
+        if verdict.outcome == "failed":
+            return result.failing("smoke", self.tests[verdict.decided_by].reason)
+        return result.ending("passed", "smoke", f"on {verdict.decided_by.gpu}{verdict.reservations}")
+
+    def asked_for(self, checks: SmokeSpec) -> "Result":
+        """The settings may have gained a check since the wheel was built and tested."""
+        return self.judged(checks) if self.outcome == "passed" else self
 
 
 @dataclass(frozen=True)
@@ -108,7 +148,7 @@ class ResultFolder:
             return result.failing("", error.cause)
         if manifest and (plan is None or _belongs_to(manifest, plan, replayed)):
             return self._judge_build(replace(result, manifest=manifest), manifest)
-        if plan and (problem := plan.problem_of(self.cell)):
+        if plan and (problem := plan.problem_of(self.cell, self.project.name)):
             return result.failing("lock", problem.cause, problem.exit_code)
         if self._busy:
             return result.ending("running", "", "it is being built")
@@ -140,28 +180,18 @@ class ResultFolder:
 
     def _judge_test(self, result: Result, manifest: Manifest) -> Result:
         verdicts = Verdicts(self.path)
-        record, untested = verdicts.latest(), "it has no smoke record"
-        if record and not _is_about(record, manifest):
-            record, untested = None, "its smoke record is of another wheel"
-        for verdict in (verdicts.on(result.sha256), record):
-            if verdict and verdict.outcome == "failed":
-                return result.rejected(verdict)
+        latest, untested = verdicts.latest(), "it has no smoke record"
+        if latest and not _is_about(latest, manifest):
+            latest, untested = None, "its smoke record is of another wheel"
+        tests = verdicts.tests_of(result.sha256)
+        tests = {fact: record for fact, record in tests.items() if fact.kind == "failed" or _is_about(record, manifest)}
+        if latest and latest.outcome != "passed":
+            result, untested = replace(result, smoke=latest), latest.reason or "no GPU ran it"
+        result = replace(result, tests=tests).ending("not tested", "audit", untested).judged(manifest.recipe.smoke)
         stage = manifest.stages.get("smoke")
-        if stage and stage.outcome in ("failed", "interrupted", "running"):
-            # A wheel that does not even install leaves no record of its own.
-            rejected = stage.outcome == "failed" and not (record and record.outcome == "passed")
-            return replace(self._stopped(result, manifest, "smoke"), rejected_by_gpu=rejected)
-        if record and record.under and (standing := verdicts.on(result.sha256)):
-            record = standing
-        if record is None:
-            return result.ending("not tested", "audit", untested)
-        if record.outcome != "passed":
-            return replace(result, smoke=record).ending("not tested", "audit", record.reason or "no GPU ran it")
-        if record.under:
-            return result.ending("not tested", "audit", f"it has passed only under `{record.under}`")
-        if not record.gpu or record.gpu.arch.partition(":")[0] not in manifest.family.reported_chips:
-            return result.ending("not tested", "audit", f"its smoke record names no GPU of {manifest.gfx}")
-        return replace(result, smoke=record).ending("passed", "smoke", f"on {record.gpu.name}")
+        if not result.rejected_by_gpu and stage and stage.outcome in ("failed", "interrupted", "running"):
+            return self._stopped(result, manifest, "smoke")  # such as a wheel that did not even install
+        return result
 
     def _stopped(self, result: Result, manifest: Manifest, name: str) -> Result:
         """The result of a run that got no further than this stage."""
@@ -196,12 +226,13 @@ def read_results(
 ) -> list[Result]:
     """Exactly the cells of a replayed lock. Without one, those last planned here, and all others with a result.
 
-    With `only_attempted`, a plan counts for a cell only once its lock has failed or its build has been started.
+    With `only_attempted`, a plan counts for a cell only once it has failed, differs from what was built, or its
+    build has been started.
     """
     plan = replayed or (Lock.read(workspace.last_lock) if workspace.last_lock.exists() else None)
     planned = planned_folders(workspace, plan) if plan else []
     if only_attempted and plan and not replayed and workspace.unbuilt_mark.exists():
-        planned = [folder for folder in planned if plan.problem_of(folder.cell)]
+        planned = [folder for folder in planned if _is_outdated(folder, plan)]
     in_plan = {(folder.cell, folder.project) for folder in planned}
     results = [
         folder.read(plan if (folder.cell, folder.project) in in_plan else None, replayed=bool(replayed))
@@ -209,30 +240,59 @@ def read_results(
         if wanted(folder.cell, folder.project)
     ]
     # A copy of a folder, made before its test, holds the same bytes.
-    rejected = {(each.cell, each.sha256): each.smoke for each in results if each.rejected_by_gpu}
-    results = [each.rejected(why) if (why := rejected.get((each.cell, each.sha256))) else each for each in results]
+    rejected = {(each.cell, each.sha256): each for each in results if each.rejected_by_gpu}
+    results = [_sharing(each, rejected.get((each.cell, each.sha256))) for each in results]
     return [replace(each, broken_set=_why_set_is_broken(each, results)) for each in results]
 
 
+def _sharing(result: Result, rejected: Result | None) -> Result:
+    if rejected is None or result.manifest is None:
+        return result
+    return replace(result, tests=result.tests | rejected.tests).judged(result.manifest.recipe.smoke)
+
+
+def _is_outdated(folder: ResultFolder, plan: Lock) -> bool:
+    """Whether the plan has failed for this folder, or asks for another wheel than the one there."""
+    name = folder.project.name
+
+    def inputs(lock: Lock) -> object:
+        sources = lock.sources_of(folder.cell)
+        source = sources.projects.get(name)
+        packages = lock.packages.get(lock.entry(folder.cell).packages or "")
+        settings = fingerprint(lock.recipes[name].model_dump(exclude={"smoke"}), lock.build.model_dump())
+        return (
+            source and (source.commit, source.tree),
+            sources.patches.get(name),
+            packages and (packages.torch, packages.rocm),
+            lock.families[folder.cell.gfx].targets,
+            settings,
+        )
+
+    manifest = folder.manifest()
+    return bool(plan.problem_of(folder.cell, name) or (manifest and inputs(manifest.lock) != inputs(plan)))
+
+
 def _why_set_is_broken(result: Result, results: list[Result]) -> str:
-    """Projects that one run built for a cell are a set. Each may pass, and yet they no longer belong together."""
-    if result.manifest is None or len((lock := result.manifest.lock).projects) == 1:
+    """A wheel was tested beside the wheels of its run that it needs, and says nothing of any others."""
+    manifest = result.manifest
+    if manifest is None or result.wheel is None or len(manifest.lock.projects) == 1:
         return ""
-    in_set = (each for each in results if each.cell == result.cell and each.project.name in lock.projects)
-    members = [each.manifest for each in in_set if each.manifest and each.wheel]
-    if left := [each.project for each in members if each.lock.projects != lock.projects]:
-        return f"{', '.join(left)} has since been rebuilt outside the set"
-    if not all(lock.agrees_with(each.lock, result.cell) for each in members):
-        return "its wheels come from different runs"
-    torch = next((each.wheel for each in members if project_named(each.project).provides_torch), None)
-    if torch and (astray := [m.project for m in members if m.torch_wheel and m.torch_wheel.sha256 != torch.sha256]):
-        return f"{', '.join(astray)} was built against another torch wheel than the set's"
+    names = projects_needed(manifest, metadata_in(result.wheel))
+    needed = [each for each in results if each.cell == result.cell and each.project.name in names]
+    for other in needed:
+        if other.manifest is None or other.wheel is None:
+            continue
+        if other.project.provides_torch and manifest.torch_wheel:
+            if manifest.torch_wheel.sha256 != other.sha256:
+                return f"{result.project} was built against another torch wheel than the one that is there now"
+        elif not manifest.lock.agrees_with(other.manifest.lock, result.cell):
+            return f"it needs {other.project}, and the two come from different runs"
     return ""
 
 
 def planned_folders(workspace: Workspace, lock: Lock) -> list[ResultFolder]:
     cells = (entry.cell for entry in lock.cells.values())
-    return [ResultFolder.of(workspace, cell, project_named(name)) for cell in cells for name in lock.projects]
+    return [ResultFolder.of(workspace, cell, project_named(name)) for cell in cells for name in lock.projects_of(cell)]
 
 
 def result_folders(workspace: Workspace) -> list[ResultFolder]:

@@ -1,20 +1,28 @@
-"""What GPUs have said of each wheel in a result folder. A verdict belongs to the wheel's digest, so it outlives builds.
+"""The facts that a result folder keeps. They belong to a wheel's digest, so they outlive builds.
 
-`smoke.json` is the latest record. `verdicts/` keeps a numbered copy of each pass and failure, and never changes one.
-A pass leaves a note beside each failure that it lifts. So folders from several machines can be copied over each other:
-no clock decides which record came later, and a pass on a machine that never saw a failure does not lift it.
+`smoke.json` is the latest record. `verdicts/` has one file for each pass and failure, which never changes, so folders
+from several machines can be copied over each other.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
+from apex_wheels.records.facts import Fact, judge, standing_failures
+from apex_wheels.records.manifest import MANIFEST_NAME, Manifest
 from apex_wheels.records.smoke import SMOKE_NAME, SmokeRecord
 from apex_wheels.system.errors import UsageError
-from apex_wheels.system.workspace import fingerprint, write_atomic
+from apex_wheels.system.model import Stored
 
 VERDICTS_FOLDER = "verdicts"
-_FILE_NAME = re.compile(r"(?P<wheel>[0-9a-f]{16})-(?P<number>\d+)-(?P<outcome>passed|failed)-[0-9a-f]+\.json")
+_FILE_NAME = re.compile(r"(?P<wheel>[0-9a-f]{16})-(?P<old_number>\d+-)?(?P<outcome>passed|failed)-[0-9a-f]+\.json")
+
+
+class KeptTest(Stored):
+    fact: Fact
+    record: SmokeRecord
 
 
 @dataclass(frozen=True)
@@ -26,89 +34,103 @@ class Verdicts:
         path = self.folder / SMOKE_NAME
         return SmokeRecord.read(path) if path.exists() else None
 
+    def tests_of(self, sha256: str) -> dict[Fact, SmokeRecord]:
+        tests = self._kept(sha256)
+        loose = self._not_kept()
+        if loose and loose.fact.sha256.startswith(sha256):
+            tests.append(loose)
+        return {test.fact: test.record for test in tests}
+
     def on(self, sha256: str) -> SmokeRecord | None:
-        """The verdict that stands: the deepest failure that no later pass has lifted, or else the last pass."""
-        records = [record for path, record in self._history(sha256) if not _note_of_lifting(path).exists()]
-        if (loose := self._not_kept()) and loose.wheel_sha256 == sha256:
-            records = [loose, *records] if loose.outcome == "passed" else [*records, loose]
-        passes = [record for record in records if record.outcome == "passed" and not record.under]
-        failures = [record for record in records if record.outcome == "failed"]
-        if failures:
-            return max(reversed(failures), key=lambda record: record.failed_deep)
-        return passes[-1] if passes else None
+        """The record of the failure that stands, or else of the last pass."""
+        tests = self.tests_of(sha256)
+        fact = judge(list(tests)).decided_by
+        return tests[fact] if fact else None
+
+    def failures(self) -> list[Fact]:
+        """Those that stand, of earlier wheels too: one may be published, and a later build may make it again."""
+        wheels = {name["wheel"] for name in self._files() if name["outcome"] == "failed"}
+        loose = self._not_kept()
+        if loose and loose.fact.kind == "failed":
+            wheels.add(loose.fact.sha256[:16])
+        return [fact for wheel in sorted(wheels) for fact in standing_failures(list(self.tests_of(wheel)))]
 
     def any_failure_stands(self) -> bool:
-        """Of this wheel or an earlier one, whose bytes a later build may make again."""
-        failures = (self.folder / VERDICTS_FOLDER / name[0] for name in self._files() if name["outcome"] == "failed")
-        loose = self._not_kept()
-        return bool(loose and loose.outcome == "failed") or not all(_note_of_lifting(f).exists() for f in failures)
+        return bool(self.failures())
 
     def save(self, record: SmokeRecord) -> None:
         """Make a record the latest one."""
         self.keep_latest()
-        record = SmokeRecord.model_validate_json(record.to_bytes())  # as it will be read, to compare it with the others
-        if record.is_verdict and not self._holds(record):
-            self._append(record, self._next_number())
-            self._lift_failures(record)
-            self._forget_passes_of_others(record.wheel_sha256)
+        if record.is_verdict:
+            earlier = [fact.id for fact in self.tests_of(record.wheel_sha256) if fact.kind == "failed" or fact.launcher]
+            self._keep(KeptTest(fact=Fact.of_test(record, self._run_started(), earlier), record=record))
         record.write(self.folder / SMOKE_NAME)
 
     def keep_latest(self) -> None:
         """Call this before `smoke.json` is removed."""
         if loose := self._not_kept():
-            self._append(loose, self._number_for_loose(loose))
+            self._keep(loose)
 
-    def _not_kept(self) -> SmokeRecord | None:
-        """A verdict that only `smoke.json` holds: an earlier release wrote it, or that one file was copied here."""
+    def learn(self, failures: Iterable[Fact], cell: str) -> None:
+        """Keep failures that an index knows of, so that the next pass here is known to come after them."""
+        for fact in failures:
+            record = SmokeRecord(
+                outcome="failed",
+                failure="launcher failed" if fact.launcher else "check failed",
+                reason=f"{fact.reason}, as the channel records",
+                cell=cell,
+                wheel=fact.wheel,
+                wheel_sha256=fact.sha256,
+                level="deep" if fact.deep else "usual",
+                finished=fact.at,
+            )
+            self._keep(KeptTest(fact=fact, record=record))
+
+    def _keep(self, test: KeptTest) -> None:
+        if not self._holds(test):
+            fact = test.fact
+            test.write(self.folder / VERDICTS_FOLDER / f"{fact.sha256[:16]}-{fact.kind}-{fact.id}.json")
+
+    def _holds(self, test: KeptTest) -> bool:
+        """`smoke.json` repeats the record that stands, and that is no new test."""
+        return any(test.fact.id == kept.fact.id or test.record == kept.record for kept in self._kept(test.fact.sha256))
+
+    def _not_kept(self) -> KeptTest | None:
+        """A test that only `smoke.json` tells of: the first release wrote it, or that one file was copied here."""
         try:
             record = self.latest()
         except UsageError:
             return None
-        return record if record and record.is_verdict and not self._holds(record) else None
+        if record is None or not record.is_verdict:
+            return None
+        loose = KeptTest(fact=Fact.of_test(record, self._run_started()), record=record)
+        return None if self._holds(loose) else loose
 
-    def _number_for_loose(self, record: SmokeRecord) -> int:
-        """Nothing says when it was made, so a pass counts as the oldest record and a failure as the newest."""
-        return 0 if record.outcome == "passed" else self._next_number()
-
-    def _next_number(self) -> int:
-        return 1 + max((int(name["number"]) for name in self._files()), default=0)
+    def _run_started(self) -> datetime | None:
+        try:
+            return Manifest.read(self.folder / MANIFEST_NAME).started
+        except UsageError:
+            return None
 
     def _files(self) -> list[re.Match[str]]:
-        names = (path.name for path in (self.folder / VERDICTS_FOLDER).glob("*.json"))
-        return sorted(filter(None, map(_FILE_NAME.fullmatch, names)), key=lambda name: (int(name["number"]), name[0]))
+        names = sorted(path.name for path in (self.folder / VERDICTS_FOLDER).glob("*.json"))
+        return list(filter(None, map(_FILE_NAME.fullmatch, names)))
 
-    def _history(self, sha256: str) -> list[tuple[Path, SmokeRecord]]:
-        paths = (self.folder / VERDICTS_FOLDER / name[0] for name in self._files() if sha256.startswith(name["wheel"]))
-        return [(path, SmokeRecord.read(path)) for path in paths]
-
-    def _holds(self, record: SmokeRecord) -> bool:
-        return any(record == each for _, each in self._history(record.wheel_sha256))
-
-    def _append(self, record: SmokeRecord, number: int) -> None:
-        name = f"{record.wheel_sha256[:16]}-{number}-{record.outcome}-{fingerprint(record.model_dump())[:8]}.json"
-        record.write(self.folder / VERDICTS_FOLDER / name)
-
-    def _lift_failures(self, record: SmokeRecord) -> None:
-        """Only a pass without a launcher lifts a failure. What a launcher found needs a clean run under one first."""
-        if record.outcome != "passed" or record.under:
-            return
-        clean_runs: list[SmokeRecord] = []  # under a launcher, and since the record at hand
-        for path, earlier in reversed(self._history(record.wheel_sha256)):
-            if earlier.outcome == "passed":
-                clean_runs += [earlier] if earlier.under else []
-            elif record.lifts(earlier) and (
-                earlier.failure != "launcher failed" or any(run.lifts(earlier) for run in clean_runs)
-            ):
-                write_atomic(_note_of_lifting(path), b"A later pass lifted this failure.\n")
-
-    def _forget_passes_of_others(self, sha256: str) -> None:
-        """Only a wheel that has ever failed must be remembered: a later build may make its bytes again."""
-        names = self._files()
-        kept = {sha256[:16], *(name["wheel"] for name in names if name["outcome"] == "failed")}
-        for name in names:
-            if name["wheel"] not in kept:
-                (self.folder / VERDICTS_FOLDER / name[0]).unlink()
+    def _kept(self, sha256: str) -> list[KeptTest]:
+        names = [name for name in self._files() if sha256.startswith(name["wheel"])]
+        folder = self.folder / VERDICTS_FOLDER
+        numbered = sorted((int(name["old_number"][:-1]), folder / name[0]) for name in names if name["old_number"])
+        current = [KeptTest.read(folder / name[0]) for name in names if not name["old_number"]]
+        return [*_of_first_format([path for _, path in numbered]), *current]
 
 
-def _note_of_lifting(failure: Path) -> Path:
-    return failure.with_suffix(".lifted")
+def _of_first_format(paths: list[Path]) -> list[KeptTest]:
+    """Bare records in the order of their numbers. A note lay beside each failure that a later pass had seen."""
+    tests: list[KeptTest] = []
+    seen: list[str] = []
+    for path in paths:
+        record = SmokeRecord.read(path)
+        tests.append(KeptTest(fact=Fact.of_test(record, after=seen), record=record))
+        if record.outcome == "passed" or path.with_suffix(".lifted").exists():
+            seen.append(tests[-1].fact.id)
+    return tests

@@ -94,7 +94,7 @@ def build(
             if inspection:
                 inspection.after(outcomes)
 
-    lock = planner.lock(cells, recent_will_do=not force)
+    lock = planner.lock(cells)
     if watch:
         watching.build_on_each_save(planner, lock, build_from)
     else:

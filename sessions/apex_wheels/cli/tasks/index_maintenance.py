@@ -46,6 +46,7 @@ def yank(
 ) -> None:
     """Hide a published wheel from installers that do not ask for its exact version."""
     from apex_wheels.publish.front_page import write_front_page
+    from apex_wheels.publish.writing import claim
     from apex_wheels.publish.yank import Target, plan_yank, public_reason
 
     destination = chosen_destination(Setup.load(), dev, nightly, release, channel, to)
@@ -53,13 +54,16 @@ def yank(
     _require_confirmed(destination, yes or dry)
     verb = ("Would restore" if undo else "Would yank") if dry else ("Restored" if undo else "Yanked")
     with destination.open() as store:
-        for plan in plan_yank(_indexes(store, staging, gfx), target):
-            if not dry:
-                plan.carry_out(why)
-            for entry in plan.entries:
-                say(f"{verb} {plan.index.folder}{entry.path}")
+        plans = plan_yank(_indexes(store, staging, gfx), target)
         if not dry:
+            claim(destination, store)
+            for plan in plans:
+                plan.record(why)
+            for plan in plans:
+                plan.show(why)
             write_front_page(destination, store)
+    for key in (key for plan in plans for key in plan.keys):
+        say(f"{verb} {key}")
 
 
 @command(
@@ -83,7 +87,8 @@ def prune(
 ) -> None:
     """Delete old wheels, and the copies of torch that only they need. Keeps the last good wheel of each cell."""
     from apex_wheels.publish.front_page import write_front_page
-    from apex_wheels.publish.prune import plan_prune, unneeded_copies
+    from apex_wheels.publish.prune import delete_copies, plan_prune, unneeded_copies
+    from apex_wheels.publish.writing import claim
 
     setup = Setup.load()
     destination = chosen_destination(setup, dev, nightly, release, channel, to)
@@ -111,11 +116,10 @@ def prune(
             size = sum(entry.size or 0 for plan in busy for entry in plan.doomed) + sum(copies.values())
             say(f"Nothing was deleted. With --yes, this frees {size / 1e6:,.1f} MB.")
         else:
+            claim(destination, store)
             unlisted = [plan.unlist() for plan in busy]
             write_front_page(destination, store)
-            # Asked again, since a wheel may have been published meanwhile.
-            for key in copies.keys() & unneeded_copies(store, plans, unlisted=True):
-                store.delete(key)
+            delete_copies(store, plans, copies)
             for plan, gone in zip(busy, unlisted, strict=True):
                 plan.delete(gone)
             say(f"Wheels deleted: {sum(map(len, unlisted))}.")
@@ -136,20 +140,20 @@ def verify_index(
     json: bool = False,
 ) -> None:
     """Check that a channel's pages match its files, that each wheel still installs, and that no secret is public."""
-    from apex_wheels.publish.front_page import write_front_page
-    from apex_wheels.publish.inspection import inspect, inspect_front_page
+    from apex_wheels.publish import inspection
 
-    destination = chosen_destination(Setup.load(), dev, nightly, release, channel, to)
+    setup = Setup.load()
+    destination = chosen_destination(setup, dev, nightly, release, channel, to)
     repair = repair and not dry
     _require_confirmed(destination, yes or not repair)
     with destination.open() as store:
         indexes = _indexes(store, staging, gfx)
-        front = inspect_front_page(destination, store)
-        inspections = [inspect(destination, index, repair) for index in indexes]
+        inspections = [inspection.inspect(destination, index, setup.config) for index in indexes]
+        suspects = {text for each in inspections for text in each.suspects}
+        front = inspection.inspect_front_page(destination, store, suspects)
         findings = [finding for each in inspections for finding in each.findings] + front
-        if repair and (findings or any(each.entries for each in inspections)):
-            destination.claim(store)
-            write_front_page(destination, store)
+        if repair and (front or any(each.has_work for each in inspections)):
+            inspection.repair(destination, store, inspections)
     left = [finding for finding in findings if not (repair and finding.repairable)]
     checked = sum(each.checked for each in inspections)
     if json:

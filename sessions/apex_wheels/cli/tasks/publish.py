@@ -1,9 +1,8 @@
 """`invoke publish`."""
 
-import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from apex_wheels.cli.common import Setup, command, print_json, say
@@ -14,8 +13,8 @@ from apex_wheels.system.workspace import typed_path
 if TYPE_CHECKING:
     from apex_wheels.publish.attestation import Attestation
     from apex_wheels.publish.destination import Destination
-    from apex_wheels.publish.gate import Refusal, WheelSet
-    from apex_wheels.publish.upload import IndexPlan, Step
+    from apex_wheels.publish.gate import Judged
+    from apex_wheels.publish.upload import IndexPlan, Request
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ def chosen_destination(
     **CHANNEL_HELP,
     staging="Publish to the staging indexes, which take audited wheels that are not yet tested",
     project="Publish only these projects, with commas between them",
-    with_torch="Also copy the torch and ROCm files that the wheels run with, so that they outlive torch's index",
+    with_torch="Copy the torch and ROCm files that the wheels run with. Every channel but dev does so by default",
     allow_untested="Also publish families that have no GPU runner, marked as untested",
     attestation="A Sigstore bundle of build provenance, to publish beside each wheel that it names",
 )
@@ -70,27 +69,33 @@ def publish(
     from apex_wheels.publish import gate
     from apex_wheels.publish.attestation import Attestation
     from apex_wheels.publish.trust import require_trusted
+    from apex_wheels.publish.upload import Request
 
     setup = Setup.load()
     destination = chosen_destination(setup, dev, nightly, release, channel, to)
     selection = setup.select(python, torch, gfx, project)
     require_trusted(destination, os.environ)
     provenance = Attestation.read(typed_path(attestation)) if attestation else None
-    policy = gate.Policy(setup.config.families, staging, allow_untested, pinned_only=destination.protected)
-    sets, refusals = gate.judge(setup.workspace, selection, policy, setup.replayed_lock())
+    policy = gate.Policy(setup.config, staging, allow_untested, pinned_only=destination.protected)
+    lock = setup.replayed_lock()
+    judged = gate.judge(setup.workspace, selection, policy, lock)
+    request = Request(setup.config, staging, copy_torch=with_torch or destination.keeps_torch, replay=lock is not None)
 
     report: dict[str, Any] = {"channel": destination.channel, "root": destination.root, "staging": staging, "dry": dry}
-    report |= {"published": [], "pages": [], "front_page": None}
-    if sets or any(refusal.failed for refusal in refusals):
-        report |= _publish(setup, destination, sets, refusals, provenance, staging, with_torch, dry)
-    report["refused"] = [{"cell": each.cell, "project": each.project, "reason": each.explained} for each in refusals]
+    report |= {"published": [], "failed": [], "pages": [], "front_page": None}
+    refusals = judged.refusals
+    if judged.candidates or judged.failures:
+        plans, written = _publish(destination, judged, request, provenance, dry)
+        refusals = [*refusals, *(refusal for each in plans for refusal in each.refusals)]
+        report |= written
+    report["refused"] = [{"cell": each.cell, "project": each.project, "reason": each.reason} for each in refusals]
     if json:
         print_json(report)
     else:
         _show(report)
     if refusals:
         raise Refused("Nothing was published for these cells:" + "".join(f"\n  {refusal}" for refusal in refusals))
-    if not sets:
+    if not judged.candidates:
         matching = " that matches the flags" if python or torch or gfx or project else ""
         raise Refused(
             f"Nothing to publish: {setup.workspace.dist} has no result{matching}.", "Run `invoke build` first."
@@ -98,69 +103,61 @@ def publish(
 
 
 def _publish(
-    setup: Setup,
-    destination: "Destination",
-    sets: "list[WheelSet]",
-    refusals: "list[Refusal]",
-    provenance: "Attestation | None",
-    staging: bool,
-    with_torch: bool,
-    dry: bool,
-) -> dict[str, Any]:
-    """Adds to `refusals` what the index itself refuses."""
+    destination: "Destination", judged: "Judged", request: "Request", provenance: "Attestation | None", dry: bool
+) -> "tuple[list[IndexPlan], dict[str, Any]]":
+    from apex_wheels.publish import upload
     from apex_wheels.publish.destination import MARKER
     from apex_wheels.publish.front_page import front_keys
-    from apex_wheels.publish.upload import carry_out, failed_copy, plan
 
     with destination.open() as store:
-        plans, base = plan(store, sets, staging, setup.config, with_torch), destination.base_url(store)
+        plans, base = upload.plan(store, judged, request), destination.base_url(store)
         if provenance:
             provenance.attach(plans)
-        for warning in (warning for each in plans for step in each.steps for warning in step.warnings):
-            logger.warning("%s", warning)
         pages = [key for each in plans for key in each.page_keys]
-        for index, entry in filter(None, (failed_copy(store, each, staging=True) for each in refusals)):
-            logger.info("%s %s as failed in %s", "Would mark" if dry else "Marking", entry.name, index.folder)
-            pages += index.keys_of(entry.project)
-        # Not yanked unasked: one sick runner would take good wheels from every user.
-        for number, refusal in enumerate(refusals):
-            if (released := failed_copy(store, refusal, staging=False)) and released[1].yanked is None:
-                advice = f"It is already released, and users still get it: `invoke yank {released[1].name}`."
-                refusals[number] = dataclasses.replace(refusal, advice=advice)
-        front = front_keys(store) if pages else []
+        front = front_keys(store) if any(each.changes_own_index or each.changes_twin for each in plans) else []
         pages += [MARKER] if pages and not store.stat(MARKER) else []
+        failed = [key for each in plans for key in each.newly_failed]
         if not dry:
-            carry_out(destination, store, plans, refusals)
-    refusals += [refusal for each in plans for refusal in each.refusals]
-    return {
-        "published": [_described(step, each, base) for each in plans for step in each.steps],
+            upload.carry_out(destination, store, plans, request)
+            upload.pass_on_failures(judged, plans)
+    return plans, {
+        "published": [wheel for each in plans for wheel in _described(each, base)],
+        "failed": failed,
         "pages": [*dict.fromkeys(pages), *front],
         "front_page": base + front[0] if front else None,
     }
 
 
-def _described(step: "Step", plan: "IndexPlan", base: str) -> dict[str, Any]:
-    from apex_wheels.publish.lines import PIP, UV, Lines, shared_command, shared_name
+def _described(plan: "IndexPlan", base: str) -> Iterator[dict[str, Any]]:
+    from apex_wheels.publish.admission import Prospects
+    from apex_wheels.publish.lines import PIP, UV, shared_command, shared_name
 
-    manifest, entry, index_url = step.candidate.manifest, step.candidate.entry, plan.index.url(base)
-    lines = Lines(entry, index_url, [each.candidate.entry for each in plan.steps])
-    # A warning says that the wheel is yanked or outranked, and then the shared form leads to another.
-    shared = None if step.warnings else shared_name(entry)
-    return {
-        "cell": manifest.cell,
-        "project": manifest.project,
-        "wheel": entry.name,
-        "sha256": entry.sha256,
-        "action": step.action,
-        "uploads": [*step.copies.values(), *step.files],
-        "notes": lines.notes,
-        "warnings": list(step.warnings),
-        "index_url": index_url,
-        "pip": lines.command(PIP),
-        "uv": lines.command(UV),
-        "shared": shared
-        and {"pip": shared_command(PIP, index_url, shared), "uv": shared_command(UV, index_url, shared)},
-    }
+    index_url, entries = plan.index.url(base), plan.outcome.by_name()
+    stock, prospects = plan.admission.stock(plan.outcome, base), Prospects(plan.outcome)
+    for step in plan.steps:
+        entry = entries[step.name]
+        assert entry.origin
+        lines, behind = stock.lines(entry), prospects.why_behind(entry)
+        shared = None if behind else shared_name(entry)  # it would lead to another wheel
+        mends = [f"Mends known faults of its source: {', '.join(entry.origin.mends)}"] if entry.origin.mends else []
+        if behind:
+            logger.warning("%s", behind)
+        yield {
+            "cell": step.candidate.manifest.cell,
+            "project": step.candidate.manifest.project,
+            "wheel": entry.name,
+            "sha256": entry.sha256,
+            "action": step.action,
+            "verdict": entry.origin.verdict.label,
+            "uploads": [*step.copies, *step.files],
+            "notes": [*lines.notes, *mends, *filter(None, [prospects.for_plain_pip(entry)])],
+            "warnings": [behind] if behind else [],
+            "index_url": index_url,
+            "pip": lines.command(PIP),
+            "uv": lines.command(UV),
+            "shared": shared
+            and {"pip": shared_command(PIP, index_url, shared), "uv": shared_command(UV, index_url, shared)},
+        }
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -169,12 +166,14 @@ def _show(report: dict[str, Any]) -> None:
     for wheel in report["published"]:
         say(f"{verbs.get(wheel['action'], 'Already published')} {wheel['cell']}: {wheel['wheel']}")
         say(f"  index: {wheel['index_url']}")
-        for note in wheel["notes"]:
+        for note in dict.fromkeys([wheel["verdict"], *wheel["notes"]]):
             say(f"  {note}")
         for key in wheel["uploads"] if dry else ():
             say(f"  upload {report['root']}/{key}")
         commands = wheel["shared"] or wheel
         say(f"  {commands['pip']}\n  {commands['uv']}")
+    for key in report["failed"]:
+        say(f"{'Would withdraw' if dry else 'Withdrew'} {key}, which has failed its test")
     if dry:
         for key in report["pages"]:
             say(f"Would bring up to date {report['root']}/{key}")

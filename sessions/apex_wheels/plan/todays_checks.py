@@ -1,0 +1,26 @@
+"""What a wheel that is already built must pass today."""
+
+from apex_wheels.plan.config import Config
+from apex_wheels.projects import PROJECTS
+from apex_wheels.records.manifest import Manifest
+from apex_wheels.records.smoke_spec import SmokeSpec
+from apex_wheels.system.model import read_toml
+
+
+def todays_checks(config: Config, manifest: Manifest) -> SmokeSpec:
+    """Those of the settings, and those that it was built with. A runner may have no settings, or fewer checks."""
+    built, recipe = manifest.recipe.smoke, config.projects.get(manifest.project)
+    if recipe is None or recipe.smoke == _packaged(manifest.project):
+        return built
+    today = recipe.smoke
+    return today.changed(
+        imports=tuple(dict.fromkeys([*today.imports, *built.imports])),
+        checks=built.checks | today.checks,
+        test_files=built.test_files | today.test_files,
+        test_requires=tuple(dict.fromkeys([*today.test_requires, *built.test_requires])),
+    )
+
+
+def _packaged(name: str) -> SmokeSpec:
+    files = [project.recipe_file for project in PROJECTS if project.name == name]
+    return SmokeSpec.model_validate(read_toml(files[0])["projects"][name].get("smoke", {}) if files else {})

@@ -1,0 +1,113 @@
+"""Finds what earlier releases published although it is not known to be safe. It never shows a value."""
+
+import html
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from apex_wheels.publish import first_format
+from apex_wheels.publish.catalog import CATALOG_NAME, RECORDS, Catalog
+from apex_wheels.publish.index import Index
+from apex_wheels.publish.inventory import Inventory
+from apex_wheels.publish.store import parallel
+from apex_wheels.records.manifest import Manifest
+from apex_wheels.records.public import private_places, public_manifest, public_smoke
+from apex_wheels.records.smoke import SmokeRecord
+from apex_wheels.system.errors import UsageError, redact
+
+WAS_PUBLIC = "Anyone may have read it, so revoke any password or token that it held"
+REMOVE = f"write it again without what is not known to be safe. {WAS_PUBLIC}"
+_COPY_TORCH = (
+    "copy torch into the channel, so that no page names its index. If that address holds no secret, set "
+    f"`public = true` for the index instead. {WAS_PUBLIC}"
+)
+_PLACES_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Leak:
+    path: str  # in the index
+    remedy: str
+    repairable: bool = True
+    public_form: bytes | None = None  # of a record. The catalog and the pages are simply written again
+
+
+def suspects(seen: Inventory) -> set[str]:
+    """The texts of the catalog that no page should hold."""
+    return free_texts(seen.index) | _private_addresses(seen)
+
+
+def find(seen: Inventory) -> Iterator[Leak]:
+    index, texts, addresses = seen.index, suspects(seen), _private_addresses(seen)
+    records = [RECORDS + name for name in sorted(index.store.listing(index.folder + RECORDS).files)]
+    metadata = sorted(path for path in seen.files if path.endswith(".metadata"))
+    pages = [key.removeprefix(index.folder) for name in (*sorted(seen.kept_pages), None) for key in index.keys_of(name)]
+
+    def examine(path: str) -> Leak | None:
+        content, _ = index.store.read(index.folder + path) or (b"", "")
+        if path.startswith(RECORDS):
+            return _in_record(path, content)
+        if path.endswith(".metadata"):
+            headers = content.partition(b"\n\n")[0]  # the rest is a README, which may show a login as an example
+            remedy = f"the wheel holds it too, so delete both files and run --repair. {WAS_PUBLIC}"
+            return Leak(path, remedy, repairable=False) if holds_one(headers) else None
+        if path == CATALOG_NAME and addresses:
+            return Leak(path, _COPY_TORCH)
+        return Leak(path, REMOVE) if holds_one(content, texts) else None
+
+    return filter(None, parallel(examine, [CATALOG_NAME, *pages, *records, *metadata]))
+
+
+def holds_one(content: bytes, texts: Collection[str] = ()) -> bool:
+    """Whether a file has one of these texts, or an address with a login."""
+    text = content.decode(errors="replace")
+    try:
+        strings = list(_strings(json.loads(text)))
+    except ValueError:
+        strings = [html.unescape(text)]
+    whole = "\n".join(strings)
+    return redact(whole) != whole or any(suspect in whole for suspect in texts)
+
+
+def free_texts(index: Index) -> set[str]:
+    catalog = index.catalog()
+    if catalog.logged is not None or not catalog.revision:
+        return set()
+    content, _ = index.store.read(index.folder + CATALOG_NAME) or (b"", "")
+    return first_format.free_texts(json.loads(content))
+
+
+def without_logins(catalog: Catalog) -> Catalog:
+    text = catalog.model_dump_json(indent=0)  # one value a line, as one URL's pattern could reach into the next
+    return catalog if redact(text) == text else Catalog.model_validate_json(redact(text))
+
+
+def _private_addresses(seen: Inventory) -> set[str]:
+    torches = {entry.origin.torch for entry in seen.catalog.files if entry.origin and not entry.origin.torch.vetted}
+    private = [torch for torch in torches if not seen.torch_files.may_name(torch)]
+    upstream = {file.url for torch in private for file in torch.all_files if file.is_upstream}
+    return upstream | {torch.index for torch in private if torch.index}
+
+
+def _in_record(path: str, content: bytes) -> Leak | None:
+    kind = Manifest if path.endswith(".manifest.json") else SmokeRecord
+    try:
+        record = kind.parse(json.loads(content), path)
+    except (ValueError, UsageError):  # an attestation, or a damaged record
+        remedy = f"delete the file, and publish its result folder again. {WAS_PUBLIC}"
+        return Leak(path, remedy, repairable=False) if holds_one(content) else None
+    places = private_places(record)
+    if not places and not holds_one(content):
+        return None
+    public = public_manifest(record) if isinstance(record, Manifest) else public_smoke(record)
+    named = ", ".join(places[:_PLACES_NAMED]) + (" and more" if places[_PLACES_NAMED:] else "")
+    return Leak(path, f"write it again without {named or 'its logins'}. {WAS_PUBLIC}", public_form=public.to_bytes())
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for child in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _strings(child)

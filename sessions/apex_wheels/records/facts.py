@@ -1,0 +1,224 @@
+"""What is known of a wheel is a list of facts that only grows. `judge` is the one rule that makes a verdict of it.
+
+A result folder and an index keep the same facts, so lists from several machines can be joined in any order.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import AwareDatetime
+
+from apex_wheels.records.public import public_smoke
+from apex_wheels.records.smoke import Check, SmokeRecord
+from apex_wheels.system.model import Model
+from apex_wheels.system.workspace import fingerprint
+
+Removal = Literal["pruned", "lost", "damaged"]
+Kind = Literal["passed", "failed", "published", "yanked", "restored", Removal]
+
+MAX_REASON = 500
+NOT_RUN = "no GPU has run it yet"
+
+
+class Fact(Model):
+    """Every field is fit to be published."""
+
+    id: str
+    kind: Kind
+    wheel: str
+    sha256: str
+    at: AwareDatetime
+    reason: str = ""
+
+    # Of a pass or a failure:
+    gpu: str | None = None
+    arch: str | None = None
+    deep: bool = False
+    launcher: str | None = None  # a digest of the command under which it passed, or which found the fault
+    parts: tuple[str, ...] = ()  # of the test: those that ran in a pass, or those that failed
+    known_faults: tuple[str, ...] = ()
+    only_loaded: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()  # the ids of the facts that its folder already held
+    run_started: AwareDatetime | None = None  # when the `build` began whose result was tested
+
+    # Of the others:
+    staging: bool | None = None  # which of the family's two indexes it is about
+    number: int = 0  # its place in the family's log
+    stays_behind: bool = False  # published without replacing what users get, as a replay is
+
+    @classmethod
+    def of_test(cls, record: SmokeRecord, run_started: datetime | None = None, after: Iterable[str] = ()) -> "Fact":
+        public, passed = public_smoke(record), record.outcome == "passed"
+        # A launcher that never started the test, or only slowed it down, has not shown a fault that needs it.
+        found_fault = record.failure == "launcher failed" or (record.checks and record.failure != "timed out")
+        launcher = record.under if passed or found_fault else None
+        return cls(
+            id=fingerprint(record.wheel_sha256, record.outcome, record.finished.timestamp(), record.level),
+            kind="passed" if passed else "failed",
+            wheel=record.wheel,
+            sha256=record.wheel_sha256,
+            at=record.finished,
+            reason=public.reason[:MAX_REASON],
+            gpu=public.gpu.name if public.gpu else None,
+            arch=public.gpu.arch if public.gpu else None,
+            deep=record.level == "deep" if passed else record.failed_deep,
+            launcher=launcher and launcher_digest(launcher),
+            parts=_parts(record),
+            known_faults=public.known_faults,
+            only_loaded=public.only_loaded,
+            after=tuple(after),
+            run_started=min(run_started, record.finished) if run_started and passed else None,
+        )
+
+    @classmethod
+    def of_index(cls, kind: Kind, wheel: str, sha256: str, staging: bool, number: int, reason: str = "") -> "Fact":
+        name = fingerprint(kind, wheel, sha256, staging, number)
+        now = datetime.now(UTC)
+        return cls(
+            id=name, kind=kind, wheel=wheel, sha256=sha256, at=now, reason=reason, staging=staging, number=number
+        )
+
+    def placed(self, staging: bool) -> "Fact":
+        """The same fact, about that index."""
+        if self.is_test:
+            return self
+        return Fact.of_index(self.kind, self.wheel, self.sha256, staging, self.number, self.reason).changed(at=self.at)
+
+    @property
+    def is_test(self) -> bool:
+        return self.kind in ("passed", "failed")
+
+    @property
+    def chip(self) -> str | None:
+        return self.arch and self.arch.partition(":")[0]
+
+    def follows(self, other: "Fact") -> bool:
+        """Two machines that test one build at the same time know nothing of each other, whatever their clocks say."""
+        return other.id in self.after or (self.run_started is not None and self.run_started > other.at)
+
+    def answers(self, failure: "Fact") -> bool:
+        """Whether this pass came later, and repeated what failed: on that chip, as deep and under that launcher."""
+        return (
+            self.follows(failure)
+            and failure.chip in (None, self.chip)
+            and self.deep >= failure.deep
+            and self.launcher == failure.launcher
+            and set(self.parts) >= set(failure.parts)
+        )
+
+    @property
+    def remedy(self) -> str:
+        """What lifts this failure."""
+        command = "`invoke smoke --deep`" if self.deep else "`invoke smoke`"
+        where = f" on {self.chip}" if self.chip else ""
+        checks = f" that runs {', '.join(self.parts)}" if self.parts else ""
+        launcher = ", first with the same --under command and then without it" if self.launcher else ""
+        return f"Only a later pass of {command}{where}{checks} clears that{launcher}."
+
+
+class Verdict(Model):
+    outcome: Literal["passed", "failed", "not tested"]
+    reason: str = ""  # why it has not passed
+    tested_on: str | None = None
+    known_faults: tuple[str, ...] = ()
+    only_loaded: tuple[str, ...] = ()  # the ops whose results nothing checked
+    decided_by: Fact | None = None  # the failure that stands, or the pass
+
+    # In the index that was asked about:
+    yanked: str | None = None  # the reason, which may be empty
+    removed: Removal | None = None
+    turn: int = 0  # of two wheels for one torch, users get the one with the higher turn
+
+    @property
+    def is_plain_pass(self) -> bool:
+        return self.outcome == "passed" and not self.reservations
+
+    @property
+    def reservations(self) -> str:
+        """What must be said wherever the wheel is called tested."""
+        count = len(self.known_faults)
+        faults = f", with {count} known fault{'s' * (count > 1)}" if count else ""
+        return faults + (f"; only loaded: {', '.join(self.only_loaded)}" if self.only_loaded else "")
+
+    @property
+    def label(self) -> str:
+        if self.outcome == "passed":
+            return f"Tested on {self.tested_on}{self.reservations}"
+        return f"Failed its test: {self.reason}" if self.outcome == "failed" else f"Untested: {self.reason}"
+
+
+def judge(
+    facts: Sequence[Fact], staging: bool | None = None, counts: Callable[[Fact], bool] = lambda _: True
+) -> Verdict:
+    """The verdict on one wheel's bytes, in a result folder or, with `staging`, in one index.
+
+    `counts` says whether a pass ran all that is asked today.
+    """
+    verdict = Verdict(outcome="not tested", reason=NOT_RUN)
+    for fact in sorted(facts, key=lambda fact: fact.number):
+        if not fact.is_test and fact.staging == staging:
+            verdict = _after(verdict, fact)
+    if failures := standing_failures(facts):
+        worst = max(failures, key=lambda failure: (failure.deep, failure.at))
+        return verdict.changed(outcome="failed", reason=worst.reason, decided_by=worst)
+    # A launcher may be an emulator, so a pass under one says nothing of a real GPU.
+    passes = [fact for fact in facts if fact.kind == "passed" and fact.gpu and not fact.launcher and counts(fact)]
+    if not passes:
+        return verdict
+    last = max(passes, key=lambda fact: fact.at)
+    return verdict.changed(
+        outcome="passed",
+        reason="",
+        tested_on=f"{last.gpu} ({last.arch})" if last.arch else last.gpu,
+        # The bytes are the same, so a fault that one test found is there, even if another did not look for it.
+        known_faults=tuple(dict.fromkeys(fault for fact in passes for fault in fact.known_faults)),
+        only_loaded=tuple(op for op in last.only_loaded if all(op in fact.only_loaded for fact in passes)),
+        decided_by=last,
+    )
+
+
+def standing_failures(facts: Sequence[Fact]) -> list[Fact]:
+    """Those of one wheel that no pass has lifted."""
+    passes = [fact for fact in facts if fact.kind == "passed"]
+
+    def is_lifted(failure: Fact) -> bool:
+        answers = [fact for fact in passes if fact.answers(failure)]
+        if not failure.launcher:
+            return bool(answers)
+        return any(not plain.launcher and plain.follows(clean) for plain in passes for clean in answers)
+
+    return [fact for fact in facts if fact.kind == "failed" and not is_lifted(fact)]
+
+
+def launcher_digest(command: str) -> str:
+    """The values of variables are left out: one may be a secret, and a new licence key makes no other launcher."""
+    words = (re.sub(r"^(\w+=).*", r"\1", word) for word in command.split())
+    return fingerprint(*words)
+
+
+def _after(verdict: Verdict, fact: Fact) -> Verdict:
+    match fact.kind:
+        case "published":
+            turn = -1 if fact.stays_behind else fact.number
+            return verdict.changed(removed=None, turn=turn, reason=fact.reason or NOT_RUN)
+        case "yanked":
+            return verdict.changed(yanked=fact.reason)
+        case "restored":
+            return verdict.changed(yanked=None)
+    return verdict.changed(removed=fact.kind)
+
+
+def _parts(record: SmokeRecord) -> tuple[str, ...]:
+    """A part is something that the recipe asks for by name, or else a group of checks, whose names may vary."""
+    asked = record.asked or {}
+
+    def part_of(check: Check) -> str:
+        return check.title if check.title in asked else check.group
+
+    if record.outcome == "passed":
+        parts = [*asked, *(part_of(check) for check in record.checks if check.outcome != "skipped")]
+    else:  # after a crash, nobody knows which part was to blame
+        parts = [part_of(check) for check in record.checks if check.outcome == "failed" and check.blocking] or [*asked]
+    return tuple(sorted(set(parts)))
