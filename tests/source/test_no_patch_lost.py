@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.source.test_trees import patch_text
+from tests.support.extension import FILES
 from tests.support.world import commit, git, write_files
 
 BODY = "    a = load()\n    b = scale(a)\n    c = shift(b)\n{}    d = clip(c)\n    e = cast(d)\n    return e\n"
@@ -104,3 +105,53 @@ def test_a_replay_says_which_patches_it_goes_without(world, call):
     call("lock")
     write_files(world.home, {"patches/apex/1.patch": patch_text((3, "line 3", "three"))})
     assert "0 patches; without today's apex/1.patch" in call("patch", env={"APEX_WHEELS_LOCK": ".work/lock.json"})
+
+
+@pytest.fixture
+def second(world, call):
+    """The file of the second of two patches. In the tree, the first one's commit has been amended."""
+    files = {f"{n}.patch": patch_text((9 * n, f"line {9 * n}", f"new {n}"), subject=f"Patch {n}") for n in (1, 2)}
+    write_files(world.home / "patches/apex", files)
+    call("patch")
+    later = git(world.tree, "rev-parse", "HEAD")
+    git(world.tree, "reset", "-q", "--hard", "HEAD~")
+    write_files(world.tree, {"notes.txt": "one more\n" + (world.tree / "notes.txt").read_text()})
+    git(world.tree, "commit", "-qa", "--amend", "--no-edit")
+    git(world.tree, "cherry-pick", later)
+    return world.home / "patches/apex/2.patch"
+
+
+@pytest.mark.parametrize("change", [("new 2", "newer 2"), ("Patch 2", "Reworded"), None])
+def test_saving_keeps_what_happened_to_another_patch_on_the_disk(world, call, second, change):
+    text = second.read_text().replace(*change) if change else None
+    second.write_text(text) if text else second.unlink()
+    assert call.json("save-patches")["written"] == [str(second.with_name("1.patch"))]
+    assert (second.read_text() if second.exists() else None) == text
+    call("patch")
+    notes = (world.tree / "notes.txt").read_text()
+    assert notes.startswith("one more") and ("new 2" in notes) == (change == ("Patch 2", "Reworded"))
+
+
+def test_a_patch_that_changed_on_both_sides_is_not_overwritten(world, call, second):
+    second.write_text(second.read_text().replace("new 2", "on the disk"))
+    write_files(world.tree, {"mine.txt": "in the tree"})
+    git(world.tree, "add", "-A"), git(world.tree, "commit", "-q", "--amend", "--no-edit")
+    before = {path: path.read_bytes() for path in second.parent.iterdir()}
+    assert "have each changed" in call("save-patches", code=3)
+    assert {path: path.read_bytes() for path in second.parent.iterdir()} == before
+
+
+def test_the_patch_of_a_dropped_commit_is_kept_aside(world, call, second):
+    text = second.read_text()
+    git(world.tree, "reset", "-q", "--hard", "HEAD~")
+    assert f"Deleted {second}" in call("save-patches")
+    assert text in [path.read_text() for path in (world.tree / ".git/replaced-patches").iterdir()]
+
+
+def test_the_saved_patches_of_a_project_without_a_recipe_stop_no_other_project(world, call):
+    commit(world.root / "tiny", FILES)
+    call("patch", "--project", world.root / "tiny")
+    commit(world.tree.with_name("tiny_ext-release2.9"), {"mine.txt": "mine"})
+    call("save-patches", "--project", "tiny_ext")
+    assert "0 patches applied" in call("check-patches")
+    assert "1 patches applied" in call("check-patches", "--project", world.root / "tiny")

@@ -4,6 +4,7 @@ import pytest
 
 from apex_wheels.plan.metadata import SCM_VARIABLE
 from apex_wheels.plan.version import UNSTATED
+from apex_wheels.records.lock import Source
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.source.tree_version import stated_version
 from apex_wheels.system.errors import StageFailed
@@ -47,9 +48,12 @@ def test_without_a_pairing_the_build_itself_may_tell_the_version(tmp_path):
 
 def test_setuptools_scm_needs_a_tag_or_an_sdist(tmp_path):
     recipe = RECIPE.changed(pairs_with_torch=None, version_variables=(SCM_VARIABLE,))
-    assert str(stated_version("any", recipe, tmp_path, "conv1d-v1.2.post1")[0]) == "1.2.post1"
+    assert (
+        str(stated_version("any", recipe, tmp_path, Source(repo="", commit=None, branch="conv1d-v1.2.post1"))[0])
+        == "1.2.post1"
+    )
     with pytest.raises(StageFailed, match="takes its version from git's tags"):
-        stated_version("any", recipe, tmp_path, "main")
+        stated_version("any", recipe, tmp_path, Source(repo="", commit=None, branch="main"))
     write_files(tmp_path, {"PKG-INFO": "Name: any\nVersion: 1.3\n"})
     assert str(stated_version("any", recipe, tmp_path)[0]) == "1.3"
 

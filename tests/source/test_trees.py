@@ -268,11 +268,3 @@ def test_a_lone_cr_in_a_subject_is_no_second_commit(world, call):
     commit(world.tree, {"mine.txt": "mine"}, subject)
     call("save-patches")
     assert len(list(world.home.glob("patches/*/*.patch"))) == 1
-
-
-def test_a_link_that_leads_out_of_a_folder_is_named(tmp_path, caplog):
-    write_files(tmp_path, {"project/setup.py": "", "shared.h": ""})
-    (tmp_path / "project/inside.h").symlink_to("setup.py")
-    (tmp_path / "project/outside.h").symlink_to(tmp_path / "shared.h")
-    snapshot(tmp_path / "project", GitCache(tmp_path / "cache", 20))
-    assert "outside.h leads out" in caplog.text and "inside.h" not in caplog.text

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from apex_wheels.plan.config import CONFIG_NAME, Config
 from apex_wheels.plan.editor_files import EDITOR_FILES
-from apex_wheels.plan.folder import require_committed_submodules, snapshot
+from apex_wheels.plan.folder import snapshot
 from apex_wheels.plan.series import patches_for, refuse_strays
 from apex_wheels.records.lock import Lock, Problem, Source
 from apex_wheels.system import dead_hosts
@@ -108,10 +108,11 @@ class Watch:
         if gone := [folder for folder in self._folders.values() if not folder.is_dir()]:
             raise UsageError(f"{gone[0]} is gone.")
         os.chdir(self._workspace.home)  # it may have been replaced, and git cannot start in a deleted folder
-        for name, folder in self._folders.items():
-            if self._lock.recipes[name].submodules:
-                require_committed_submodules(folder)
-        return {name: snapshot(folder, self._cache) for name, folder in self._folders.items()}
+        return {name: self._snapshot(name) for name in self._folders}
+
+    def _snapshot(self, name: str) -> Source:
+        first, now = folders_in(self._lock)[name], snapshot(self._folders[name], self._cache, self._lock.recipes[name])
+        return now.changed(tag=first.tag, tag_commit=first.tag_commit)
 
     def _changes(self, old: Source, new: Source) -> list[str]:
         if old.tree == new.tree:

@@ -77,4 +77,5 @@ def _covers(current: TreeState, wanted: TreeState) -> bool:
     """Whether the tree already has all that is wanted, and perhaps more."""
     if current.patches is None or wanted.hipified_with not in (None, current.hipified_with):
         return False
-    return {patch.sha256 for patch in current.patches} == {patch.sha256 for patch in wanted.patches or ()}
+    held, asked = ([each.sha256 for each in state.patches or () if each.commit] for state in (current, wanted))
+    return held == asked and {each.sha256 for each in current.patches} == {each.sha256 for each in wanted.patches or ()}

@@ -4,13 +4,14 @@ import difflib
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from packaging.version import InvalidVersion, Version
 
 from apex_wheels.plan.commits import default_branch, find_ref
 from apex_wheels.plan.config import Config, Table, anchored
-from apex_wheels.plan.folder import read_file
+from apex_wheels.plan.folder import enclosing_checkout, read_file
 from apex_wheels.plan.metadata import ReadFile, project_name_of, work_out_recipe
 from apex_wheels.plan.releases import UnknownProject, released_source
 from apex_wheels.plan.sdist import is_sdist, sdist_source
@@ -21,9 +22,8 @@ from apex_wheels.system.git_cache import GitCache
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.workspace import Workspace, typed_path
 
-# As pip takes them: git+https://host/project.git@v1.0 and https://host/project-1.0.tar.gz#sha256=...
+# As pip takes it: git+https://host/project.git@v1.0
 _WITH_REF = re.compile(r"(\w+://[^/]*/[^@]*|[^/:]+:(?!//)[^@]*)@(.+)")
-_WITH_HASH = re.compile(r"(.*)#sha256=(.*)")
 _TYPING_ERROR = 0.85  # difflib's likeness of apx and apex
 
 
@@ -70,7 +70,7 @@ def _words(text: str | Sequence[str], home: Path) -> list[str]:
 
 
 def _is_address(word: str, home: Path) -> bool:
-    return bool(word) and bool(re.search(r"[/:]", word) or is_sdist(word) or typed_path(word, home).exists())
+    return bool(word) and bool(re.search(r"[/:#]", word) or is_sdist(word) or typed_path(word, home).exists())
 
 
 def _project_named(
@@ -125,27 +125,55 @@ def _known(word: str, config: Config, others: Collection[str] = ()) -> str | Non
 
 def _project_at(word: str, ref: str, config: Config, workspace: Workspace) -> tuple[str, Table]:
     """A project that has a recipe keeps it, and only its source changes."""
-    source, read = _open(word, ref, workspace.home, config.git_cache(workspace.cache))
-    recipe = work_out_recipe(read, source["origin"])
+    address, options = _split_fragment(word, workspace.home)
+    path, subdirectory = typed_path(address, workspace.home).resolve(), options.get("subdirectory") or None
+    if path.is_dir() and not subdirectory and (root := _root_around(path, config)) != path:
+        address, subdirectory = str(root), str(path.relative_to(root))
+    source, read = _open(address, ref, options.get("sha256"), workspace.home, config.git_cache(workspace.cache))
+    recipe = work_out_recipe(read, source["origin"], subdirectory)
+    source["subdirectory"] = subdirectory
     if name := _known(recipe["distribution"], config):
-        return name, {"pin": "ref", "nightly_origin": None, "cuda_origin": None} | source
+        unset = dict.fromkeys(("version", "sha256", "nightly_origin", "cuda_origin"))
+        return name, {"pin": "ref"} | unset | source
     submodules = "sha256" not in source and read(".gitmodules") is not None
     return project_name_of(recipe["distribution"]), recipe | source | {"submodules": submodules}
 
 
-def _open(word: str, ref: str, home: Path, cache: GitCache) -> tuple[Table, ReadFile]:
+def _split_fragment(word: str, home: Path) -> tuple[str, dict[str, str]]:
+    """As pip takes it: #subdirectory=bindings/torch&sha256=..."""
+    address, _, fragment = word.rpartition("#")
+    if not address or typed_path(word, home).exists():
+        return word, {}
+    options = {key: unquote(value) for key, _, value in (part.partition("=") for part in fragment.split("&"))}
+    if unknown := sorted(options.keys() - {"subdirectory", "sha256", "egg"}):
+        raise UsageError(f"--project {address}: #{unknown[0]} is not known.", "After # come subdirectory= and sha256=.")
+    below = PurePosixPath(options.get("subdirectory", ""))
+    if below.is_absolute() or ".." in below.parts:
+        raise UsageError(f"--project {address}: the subdirectory {below} is not a path inside the source.")
+    return address, options | {"subdirectory": "/".join(below.parts)}
+
+
+def _root_around(folder: Path, config: Config) -> Path:
+    """A project in a subfolder of a checkout may use any file of it. A recipe says itself where its tree begins."""
+    root = enclosing_checkout(folder)
+    if root == folder:
+        return folder
+    name = _known(work_out_recipe(lambda file: read_file(folder / file), str(folder))["distribution"], config)
+    return root if not name or config.projects[name].subdirectory == str(folder.relative_to(root)) else folder
+
+
+def _open(word: str, ref: str, sha256: str | None, home: Path, cache: GitCache) -> tuple[Table, ReadFile]:
     """The keys of a recipe that name this source, and its files."""
     path = typed_path(word, home).resolve()
+    address = str(path) if path.exists() else anchored(word.removeprefix("git+"), home)
+    if is_sdist(address) and not path.is_dir():
+        sdist = sdist_source(address, sha256.lower() if sha256 else None, cache)
+        return {"origin": address, "sha256": sdist.sha256}, _files_of(sdist, cache)
+    if path.is_file() or sha256:
+        raise UsageError(f"{address} is not an sdist, such as a .tar.gz file.", "Give that, or the project's folder.")
     is_bare_repository = (path / "HEAD").is_file() and (path / "objects").is_dir()
     if path.is_dir() and not (is_bare_repository or ref):
         return {"origin": str(path), "pin": "folder"}, lambda name: read_file(path / name)
-    address = str(path) if path.exists() else anchored(word.removeprefix("git+"), home)
-    if path.is_file() or is_sdist(address):
-        if not is_sdist(address):
-            raise UsageError(f"{path} is not an sdist, such as a .tar.gz file.", "Give that, or the project's folder.")
-        address, sha256 = found.groups() if (found := _WITH_HASH.fullmatch(address)) else (address, "")
-        sdist = sdist_source(address, sha256.lower() or None, cache)
-        return {"origin": address, "sha256": sdist.sha256}, _files_of(sdist, cache)
     if address.startswith("/") and not path.exists():
         raise UsageError(f"--project {word}: there is no such folder or file.")
     address, own_ref = found.groups() if (found := _WITH_REF.fullmatch(address)) else (address, "")

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from apex_wheels.plan.config import Config
-from apex_wheels.plan.folder import read_file, require_committed_submodules, snapshot
+from apex_wheels.plan.folder import read_file, snapshot
 from apex_wheels.plan.pins import PIN_FILE, Pin, find_pin
 from apex_wheels.plan.releases import released_source
 from apex_wheels.plan.sdist import is_sdist, sdist_source
@@ -68,6 +68,8 @@ class Commits:
         source = self._without_commits(recipe, choice, origin) or self._in_git(recipe, choice, origin, branch, pin)
         if project in self.choice.by_address and source.chosen_by != "folder":
             source = source.changed(chosen_by="user")
+        if source.commit and not (source.sha256 or recipe.shallow or recipe.pairs_with_torch):
+            source = self._with_tag(source)
         if pin and source.commit != pin.commit:
             raise StageFailed(
                 f"{branch} pins {project} at {pin.commit}, but {source.commit} was asked for.",
@@ -136,9 +138,25 @@ class Commits:
         return self.memo(("file", commit, name), lambda: repository.read(commit, name, wanted))
 
     def _folder(self, folder: Path, recipe: Recipe) -> Source:
-        if recipe.submodules:
-            require_committed_submodules(folder)
-        return self.memo(("folder", folder), lambda: snapshot(folder, self.cache))
+        below = Path(recipe.subdirectory or "").parts
+        if below and folder.parts[-len(below) :] == below and not folder.joinpath(*below).is_dir():
+            folder = folder.parents[len(below) - 1]  # the project's own folder was named, and not the tree's root
+        return self.memo(("folder", folder, recipe.subdirectory), lambda: snapshot(folder, self.cache, recipe))
+
+    def _with_tag(self, source: Source) -> Source:
+        """Many projects ask git for their version. The lock fixes the answer, since tags come and go."""
+        commit, repository = str(source.commit), self.cache.whole(source.repo)
+        refs = self.memo(("refs", source.repo), lambda: self.cache.list_refs(source.repo, "the tags"))
+        tags = {name.removeprefix("refs/tags/"): at for name, at in refs.items() if name.startswith("refs/tags/")}
+        versions = {tag: version for tag in tags if (version := version_in_tag(tag))}
+        if not versions:
+            return source
+        # Of one commit's tags, the last counts: the one that was asked for, or else the highest.
+        by_commit = {tags[tag]: tag for tag in sorted(versions, key=lambda tag: (tag == source.branch, versions[tag]))}
+        repository.use(lambda: repository.fetch(commit, f"commit {commit}"))
+        history = git(repository.path, "rev-list", "--date-order", commit).split()
+        tagged = next((each for each in history if each in by_commit), None)
+        return source.changed(tag=by_commit[tagged], tag_commit=tagged) if tagged else source
 
     def _sdist(self, address: str, sha256: str | None = None) -> Source:
         return self.memo(("sdist", address, sha256), lambda: sdist_source(address, sha256, self.cache))

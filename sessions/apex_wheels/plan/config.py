@@ -242,7 +242,7 @@ def _anchor_paths(user: Table, folder: Path) -> None:
                 recipe[key] = anchored(value, folder)
     matrix = user.get("matrix")
     if isinstance(matrix, dict) and isinstance(words := matrix.get("projects"), list):
-        matrix["projects"] = [anchored(str(word), folder) if "/" in str(word) else word for word in words]
+        matrix["projects"] = [anchored(str(word), folder) if re.search("[/#]", str(word)) else word for word in words]
 
 
 def _limits_of_series(user: Table, home: Path) -> Table:

@@ -121,6 +121,11 @@ def refuse_strays(home: Path, in_use: Collection[str]) -> None:
         )
 
 
+def mark_as_optional(folder: Path) -> None:
+    if folder.is_dir() and not (folder / SERIES_FILE).exists():
+        (folder / SERIES_FILE).write_text("optional = true  # its project has no recipe in the settings\n")
+
+
 def _is_optional(folder: Path) -> bool:
     """A series for one source tree is, unless it seems meant for a branch."""
     settings = read_series_file(folder)

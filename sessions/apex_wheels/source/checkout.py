@@ -14,9 +14,10 @@ from apex_wheels.source.placement import COMMIT_SETTING, HISTORY_SETTING
 from apex_wheels.source.submodules import lay_in_submodules
 from apex_wheels.source.tree_version import stated_version
 from apex_wheels.system.errors import StageFailed
-from apex_wheels.system.git import git
+from apex_wheels.system.git import NO_FILTERS, git
 from apex_wheels.system.git_cache import Repository
 from apex_wheels.system.versions import major_minor
+from apex_wheels.system.workspace import write_atomic
 
 logger = logging.getLogger(__name__)
 BRANCH = "apex-wheels"
@@ -35,12 +36,17 @@ def check_out(job: Job, tree: Path, log: Path | None = None, *, with_history: bo
     repository = repository_of(job)
     git(None, "init", "--quiet", "--template=", tree, log=log)
     git(tree, "config", "core.symlinks", "true")  # with the user's `false`, apex/csrc would be a text file
+    write_atomic(tree / ".git" / "info" / "attributes", NO_FILTERS)
     if job.source.commit:
         git(tree, "config", HISTORY_SETTING, repository.path)
         git(tree, "config", COMMIT_SETTING, job.source.commit)
-    history = repository.use(lambda: _fetch_into(tree, job, repository, log, with_history and not job.recipe.shallow))
+    tag, tagged = job.source.tag, str(job.source.tag_commit)
+    with_history = bool(tag) or (with_history and not job.recipe.shallow)
+    history = repository.use(lambda: _fetch_into(tree, job, repository, log, with_history))
     git(tree, "checkout", "--quiet", "-B", BRANCH, "FETCH_HEAD", log=log)
     git(tree, "update-ref", UPSTREAM, "HEAD")
+    if tag:
+        git(tree, "-c", "tag.gpgSign=false", "tag", "--annotate", "--message", tag, "--", tag, tagged)
     if job.recipe.submodules:
         lay_in_submodules(job, tree, log)
     return history
@@ -68,7 +74,7 @@ def _fetch_into(tree: Path, job: Job, repository: Repository, log: Path | None, 
 def base_version(job: Job, tree: Path) -> Version:
     """The tree's own version, once it is known to suit the torch branch."""
     recipe = job.recipe
-    version, file = stated_version(job.project.name, recipe, tree, job.source.branch)
+    version, file = stated_version(job.project.name, recipe, tree / (recipe.subdirectory or ""), job.source)
     if recipe.pairs_with_torch and job.cell.torch != NIGHTLY and job.toolchain.primary:
         paired = recipe.pairs_with_torch.replace("{minor}", str(major_minor(job.cell.torch)[1]))
         if version.release[:2] != major_minor(paired):

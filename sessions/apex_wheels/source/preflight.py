@@ -1,4 +1,4 @@
-"""Merge-conflict markers and Python syntax errors in what a wheel ships, which no compiler would see."""
+"""Conflict markers, Python syntax errors and Git LFS pointers in what a wheel ships, which no compiler would see."""
 
 import json
 import re
@@ -19,12 +19,17 @@ _SCRIPT = Path(__file__).with_name("standalone") / "check_syntax.py"
 # Git labels both ends of a conflict. A row of these signs, or of `=`, may underline a title.
 _MARKER = re.compile(rb"^(?:<{7}|>{7}) +\S", re.MULTILINE)
 _NAMED_PYTHON = re.compile(r"(?<![a-z])py(3)(\d\d)(?!\d)")
+_POINTER, _LONGEST_POINTER = b"version https://git-lfs.github.com/spec/", 1024
+# A pointer among these matters only if it turns up in the wheel. Any other may be read by the build.
+_NOT_BUILT = re.compile(r"(^|/)(docs?|examples?|benchmarks?|notebooks?|tests?)/|\.(png|jpe?g|gif|svg|mp4|pdf|ipynb)$")
 _SNIFFED_BYTES = 8000  # as git tells a binary file
 _FAULTS_SHOWN = 10
 
 
 def check_tree(job: Job, tree: Path) -> None:
     """Before anything is installed or compiled: the files that the wheel is sure to ship."""
+    listed = try_git(tree, "grep", "-z", "--files-with-matches", "-F", _POINTER.decode()).stdout.split("\0")[:-1]
+    _refuse_pointers(job, tree, [name for name in listed if not _NOT_BUILT.search(name) or _is_a_test(job, name)])
     try:
         python = job.torch.base_python(job.cell.python)
     except StageFailed:  # the next stage reports a missing Python
@@ -36,14 +41,32 @@ def check_unpacked(job: Job, tree: Path, unpacked: Path, python: Interpreter) ->
     """The rest, since only the build can tell what else its setup.py ships."""
     names = (path.relative_to(unpacked) for path in unpacked.rglob("*") if path.is_file())
     shipped = {name.as_posix() for name in names if not name.parts[0].endswith(".dist-info")}
+    _refuse_pointers(job, unpacked, shipped)
     _check(job, tree, unpacked, shipped - _sure_to_ship(job, tree), python)
+
+
+def _is_a_test(job: Job, name: str) -> bool:
+    """Of those that travel with the wheel and gate it."""
+    return bool(job.recipe.smoke.active_files) and any(map(Path(name).is_relative_to, job.recipe.tests))
+
+
+def _refuse_pointers(job: Job, root: Path, names: Collection[str]) -> None:
+    small = (name for name in sorted(names) if (root / name).stat().st_size < _LONGEST_POINTER)
+    if pointers := [name for name in small if (root / name).read_bytes().startswith(_POINTER)]:
+        raise StageFailed(
+            f"These files of {job.project} hold a Git LFS pointer in place of their data: "
+            + ", ".join(pointers[:_FAULTS_SHOWN]),
+            "Run `git lfs pull` in a clone and build that folder, or build an sdist. "
+            "If the wheel does not need such a file, delete it with a patch.",
+        )
 
 
 def _sure_to_ship(job: Job, tree: Path) -> set[str]:
     """The modules of the project's own package, setup.py, and what the project says that it ships besides."""
     package = project_name_of(job.recipe.distribution)
-    paths = [*_modules(tree / package), *_modules(tree / "src" / package), tree / "setup.py"]
-    paths += [path for pattern in job.project.shipped_sources(tree) for path in tree.glob(pattern)]
+    root = tree / (job.recipe.subdirectory or "")
+    paths = [*_modules(root / package), *_modules(root / "src" / package), root / "setup.py"]
+    paths += [path for pattern in job.project.shipped_sources(root) for path in root.glob(pattern)]
     return {path.relative_to(tree).as_posix() for path in paths if path.is_file()}
 
 

@@ -9,13 +9,14 @@ from apex_wheels.plan.commits import version_in_tag
 from apex_wheels.plan.metadata import SCM_VARIABLE
 from apex_wheels.plan.setup_script import SetupScript
 from apex_wheels.plan.version import UNSTATED
+from apex_wheels.records.lock import Source
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.model import read_text, read_toml
 from apex_wheels.system.versions import parse_version
 
 
-def stated_version(project: str, recipe: Recipe, tree: Path, ref: str | None = None) -> tuple[Version, str]:
+def stated_version(project: str, recipe: Recipe, tree: Path, source: Source | None = None) -> tuple[Version, str]:
     """The version, and what states it. Files are read, never run: setup.py needs torch and a compiler."""
     name = recipe.version_file
     if (tree / name).is_file():
@@ -30,11 +31,14 @@ def stated_version(project: str, recipe: Recipe, tree: Path, ref: str | None = N
         if (tree / other).is_file() and (text := read(tree / other)):
             return parse_version(str(text), f"The version in {other}"), other
     if SCM_VARIABLE in recipe.version_variables and SCM_VARIABLE not in recipe.env:
-        if version := version_in_tag(ref or ""):
+        if source and source.tag and source.tag_commit != source.commit:
+            return UNSTATED, "its build"  # which counts the commits since the tag, in the project's own scheme
+        # A shallow source, or one that an earlier release locked, has only the name that it was asked by.
+        if source and (version := version_in_tag(source.tag or source.branch or "")):
             return version, "its tag"
         raise StageFailed(
-            f"{project} takes its version from git's tags, and this source is not a tag.",
-            f'Build a tag, as with --repo-hashtag "v*", or an sdist. Or set env.{SCM_VARIABLE} in its recipe.',
+            f"{project} takes its version from git's tags, and no tag with a version leads to this source.",
+            f"Fetch its tags or add one, or build an sdist. Or set env.{SCM_VARIABLE} in its recipe.",
         )
     if recipe.pairs_with_torch or any("{version}" in value for value in recipe.env.values()):
         raise StageFailed(f"{cause}, and neither pyproject.toml nor setup.py states its version as plain text.", hint)

@@ -10,6 +10,9 @@ from apex_wheels.system import process
 # For copying between our own repositories, whatever the user allows for remote ones.
 LOCAL = {"GIT_ALLOW_PROTOCOL": "file"}
 
+# For info/attributes. A filter, such as that of Git LFS, would swap a file's content on its way in or out.
+NO_FILTERS = b"* -filter\n"
+
 # The user's remotes, credentials and proxies apply. What would change a tree or a commit does not.
 _SETTINGS = (
     "core.autocrlf=false",

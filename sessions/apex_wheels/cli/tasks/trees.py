@@ -92,7 +92,7 @@ def save_patches(
 ) -> None:
     """Write the prepared tree's commits back to patches/."""
     from apex_wheels.plan.addresses import find_projects
-    from apex_wheels.plan.series import branch_series, read_patches, series_names
+    from apex_wheels.plan.series import branch_series, mark_as_optional, own_patches, read_patches, series_names
     from apex_wheels.source.save import save_patches as save
     from apex_wheels.system.workspace import exclusive
 
@@ -104,9 +104,10 @@ def save_patches(
     name, *more = named.names
     if more:
         raise UsageError("save-patches takes one project at a time.")
-    if name not in setup.config.projects and not named.recipes:
-        named = find_projects(str(prepared[name]), setup.config, workspace)
-    config = Setup.load({"projects": named.recipes}).config
+    if name not in setup.config.projects and name not in named.by_address:
+        config = Setup.load({"projects": {name: {"distribution": name, "submodules": True}}}).config
+    else:
+        config = Setup.load({"projects": named.recipes}).config
     selected = Selection.parse(config, torch=torch).branches or config.torch
     branches = [branch for branch in selected if workspace.tree(name, branch_label(branch)).is_dir()]
     if not branches:
@@ -118,8 +119,12 @@ def save_patches(
     target = known(series, order, "series") if series else branch_series(name, branch)
     tree = workspace.tree(name, branch_label(branch))
     with exclusive(workspace.root / "locks" / tree.name):
-        written = save(tree, workspace.home, read_patches(workspace.home, name, recipe, branch), order, target)
+        saved = save(tree, workspace.home, read_patches(workspace.home, name, recipe, branch), order, target)
+    if target not in setup.config.series_in_use():  # or a build of any other project would call its patches strays
+        mark_as_optional(own_patches(workspace.home) / target)
     if json:
-        print_json({"written": written})
-    else:
-        say("\n".join(f"Wrote {path}" for path in written) or "No patch has changed.")
+        print_json({"written": saved.written, "deleted": saved.deleted})
+        return
+    lines = [f"Wrote {path}" for path in saved.written]
+    lines += [f"Deleted {path}, whose commit is gone. A copy is in {saved.backups}" for path in saved.deleted]
+    say("\n".join(lines) or "No patch has changed.")
