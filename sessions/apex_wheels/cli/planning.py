@@ -1,6 +1,5 @@
 """From flags to a lock and its jobs, the same way for every task and session."""
 
-import itertools
 import logging
 import os
 import shlex
@@ -75,6 +74,13 @@ class Planner:
     """Keep one for a whole run: it asks each upstream once."""
 
     def __init__(self, flags: Flags, home: Path | None = None, *, wait: bool = True) -> None:
+        self._flags, self._home, self._wait = flags, home, wait
+        self._cells: dict[Cell, None] = {}
+        self._siblings: list[str] = []  # taken in because the named projects need them
+        self._choose_projects()
+
+    def _choose_projects(self) -> None:
+        flags, home, wait = self._flags, self._home, self._wait
         plain = Setup.load(home=home)
         self.replayed = plain.replayed_lock()
         if self.replayed and flags.chooses_source:
@@ -89,6 +95,7 @@ class Planner:
             others=self.replayed.projects if self.replayed else (),
             ref=flags.repo_hashtag.strip(),
             from_index=self.replayed is None,
+            more=self._siblings,
         )
         if self.replayed:
             _require_locked_versions(named, self.replayed)
@@ -111,9 +118,7 @@ class Planner:
         self.setup = Setup.load(settings, home)
         if (flags.ops or flags.skip_ops) and not any(self.setup.config.projects[name].ops for name in self.projects):
             raise UsageError(f"{', '.join(self.projects)} has no ops to choose.", "Leave out --ops and --skip-ops.")
-        self._flags = flags
         self._resolver = Resolver(self.setup.config, self.setup.workspace, choice, self.projects)
-        self._cells: dict[Cell, None] = {}
 
     def cells(self, selection: Selection) -> list[Cell]:
         """An axis left open means the lock's cells if there is a lock, and otherwise what suits this machine."""
@@ -134,6 +139,10 @@ class Planner:
             lock = self.replayed.only(self._cells)
             self._say_what_is_replayed(lock, cells)
             return lock
+        while with_packages and (missing := set(self._resolver.missing_siblings(cells)) - set(self._siblings)):
+            logger.info("Also building %s, which the others need", ", ".join(sorted(missing)))
+            self._siblings += sorted(missing)
+            self._choose_projects()
         return self._resolver.lock(list(self._cells), with_packages=with_packages)
 
     def _say_what_is_replayed(self, lock: Lock, cells: Sequence[Cell]) -> None:
@@ -160,13 +169,10 @@ class Planner:
         if absent := [name for name in self.projects if name not in lock.projects]:
             raise UsageError(f"The lock is for {', '.join(lock.projects)}, not for {', '.join(absent)}.")
         jobs, omissions = [], []
-        for cell, name in itertools.product(cells, lock.projects):
-            if name not in self.projects:
-                continue
-            if reason := lock.left_out(cell, name):
-                omissions.append(f"{name} is left out of {cell.name}: {reason}.")
-            else:
-                jobs.append(self._job(lock, cell, name))
+        for cell in cells:
+            jobs += [self._job(lock, cell, name) for name in lock.projects_of(cell) if name in self.projects]
+            reasons = {name: lock.left_out(cell, name) for name in self.projects}
+            omissions += [f"{name} is left out of {cell.name}: {reason}." for name, reason in reasons.items() if reason]
         if omissions and not jobs:
             raise UsageError("\n".join(omissions), "That leaves nothing to build. Choose other cells, as with --torch.")
         for omission in omissions:

@@ -42,14 +42,15 @@ def find_projects(
     others: Collection[str] = (),
     ref: str = "",
     from_index: bool = False,
+    more: Sequence[str] = (),
 ) -> NamedProjects:
     """`others` are names that need no recipe here, such as those of results. `ref` is for the first project.
 
-    With `from_index`, any other name is looked for on the default index.
+    With `from_index`, any other name is looked for on the default index. `more` are further words.
     """
     found: dict[str, Table] = {}
     by_address = []
-    for word in _words(text, workspace.home):
+    for word in (*_words(text, workspace.home), *more):
         if not _known(word, config, others) and _is_address(word, workspace.home):
             name, recipe = _project_at(word, "" if found else ref, config, workspace)
             by_address.append(name)

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from apex_wheels.plan import siblings
 from apex_wheels.plan.commits import Commits, SourceChoice, this_tool
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.matrix import exclusion
@@ -67,6 +68,7 @@ class Resolver:
         self.created = datetime.now(UTC)  # not rounded: it is compared with the times of uploads and builds
         self._builds_torch = bool(torch_builder(self.projects))
         self._memo = Memo()
+        self._names_asked_for: set[str] = set()
         self._settled: dict[Cell, _Settled] = {}
         self._found: dict[tuple[str, str], Source] = {}  # by key of Lock.sources and project; it outlasts a wait
         self._answers: dict[tuple[str, str], Sequence[str] | ApexWheelsError] = {}  # of backends, by the same keys
@@ -94,6 +96,17 @@ class Resolver:
         self._mention_older_versions(new)
         return self._assemble(cells)
 
+    def missing_siblings(self, cells: Sequence[Cell]) -> list[str]:
+        """The team's projects that these need and that are not among them, as words for --project."""
+        for cell in cells:
+            self._settle(cell, with_packages=False, may_wait=False)
+        return siblings.missing_from(self.projects, self._names_asked_for, self.config)
+
+    def _siblings_of(self, project: str, source: Source) -> tuple[str, ...]:
+        names = siblings.names_asked_for(project, self.config, self._files(project, source), self.projects)
+        self._names_asked_for |= names
+        return siblings.answering_to(names, self.projects, self.config.projects)
+
     def _settle(self, cell: Cell, with_packages: bool, may_wait: bool) -> _Settled:
         settled = _Settled()
         for project in self.projects:
@@ -118,13 +131,13 @@ class Resolver:
 
     def _settle_packages(self, cell: Cell, settled: _Settled, may_wait: bool) -> None:
         """One set for all the projects. If there is none, they are added one by one, to find those at fault."""
-        siblings = [self.config.projects[name].distribution for name in self.projects]
+        ours = [self.config.projects[name].distribution for name in self.projects]
         needs: dict[str, ProjectNeeds] = {}
 
         def packages_for(lines: Callable[[], Sequence[str]]) -> Packages:
             cache, triton = self.workspace.cache, settled.sources.triton
             request = LockRequest(
-                self.config, cache, self._memo, cell, may_wait, lines, siblings, self._builds_torch, triton
+                self.config, cache, self._memo, cell, may_wait, lines, ours, self._builds_torch, triton
             )
             return lock_packages(request)
 
@@ -277,7 +290,10 @@ class Resolver:
         if not found and len(errors) == 1:
             raise errors.popitem()[1]
         torch = commits.pytorch(cell.torch, needed=False)
-        sources = Sources(projects={TORCH_PROJECT.name: torch, **found}, patches=patches, backend_requires=asked_for)
+        needs = {name: self._siblings_of(name, source) for name, source in found.items()}
+        sources = Sources(
+            projects={TORCH_PROJECT.name: torch, **found}, patches=patches, backend_requires=asked_for, needs=needs
+        )
         origin = self._builds_torch and self.config.projects[TORCH_PROJECT.name].triton_origin
         if origin and (triton := find_triton_pin(lambda name: commits.read(torch, name))):
             pinned = Source(repo=origin, commit=triton.commit, chosen_by="pin")

@@ -82,6 +82,7 @@ class Sources(Model):
     projects: dict[Name, Source] = Field(default_factory=dict)
     patches: dict[Name, tuple[Patch, ...]] = Field(default_factory=dict)
     backend_requires: dict[Name, tuple[RequirementLine, ...]] = Field(default_factory=dict)  # as each backend answered
+    needs: dict[Name, tuple[Name, ...]] = Field(default_factory=dict)  # the siblings that each one's source asks for
     triton_version: str | None = None  # what PyTorch's tree asks for, where it is built from source
     problem: Problem | None = None
 
@@ -172,8 +173,19 @@ class Lock(Stored):
         return self.entry(cell).left_out.get(project)
 
     def projects_of(self, cell: Cell) -> tuple[str, ...]:
-        """Those that the cell is to build, in order."""
-        return tuple(project for project in self.projects if not self.left_out(cell, project))
+        """Those that the cell is to build, each after the ones that it needs."""
+        needs = self.sources_of(cell).needs
+        order: list[str] = []
+
+        def add(project: str, waiting: tuple[str, ...]) -> None:
+            if project in self.projects and project not in (*order, *waiting):
+                for needed in needs.get(project, ()):
+                    add(needed, (*waiting, project))
+                order.append(project)
+
+        for project in self.projects:
+            add(project, ())
+        return tuple(project for project in order if not self.left_out(cell, project))
 
     def sources_of(self, cell: Cell) -> Sources:
         return self.sources[self.entry(cell).sources]
