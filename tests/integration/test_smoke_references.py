@@ -5,22 +5,23 @@ import json
 import re
 import subprocess
 import sys
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 from apex_wheels import smoke
-from apex_wheels.plan.config import load_config
 from apex_wheels.projects.apex import Apex
 from tools.mirror.build import environment
 from tools.mirror.origins import unpack_apex
 from tools.mirror.torch_wheel import build_torch
 
 FILES = Path(__file__).parents[1] / "support/smoke_files"
-# Large cases take a CPU a second each, so only one table of each kind gets them.
-LARGE = "more chunks|more rows|more columns|sizes around|widths from|vocabularies"
-SOUND = f"(?!.*({LARGE})).*|(adam: float32|scale: float16|rms_norm: bfloat16|xentropy: float32), .*"
+# A CPU is slow at this. So every table runs in one type, and only a few get the large cases.
+LARGE = "more chunks|more rows|more columns|sizes around|widths from|vocabularies|well-known|large model|every multiple"
+LARGE += r"|random (sizes|lengths)|many rows|many tokens|\d,\d+ keys|516 keys|more batches|long context"
+TYPES = "(adam|rms_norm|.*softmax|rotary|weight_gradient): bfloat16|(sgd|lamb.*|adagrad|novograd|layer_norm): float32"
+TYPES += "|(scale|axpby|l2norm|master_sgd|contrib_adam|dense|mlp|xentropy|syncbn|flatten): float16"
+SOUND = f"(?!.*({LARGE}))({TYPES}|training:|kernels:).*|scale: float16, .*|.*: bfloat16, random .*"
 # bfloat16 has the widest tolerances, so what it catches the other types catch too.
 FAULTS = {
     "adam without bias correction": ("adam: bfloat16, the usual options", "after step 1"),
@@ -40,6 +41,29 @@ FAULTS = {
     "adam hides NaN": ("adam: bfloat16, inf and NaN in the gradient", "and not nan"),
     "adam writes past the end": ("adam: bfloat16, a single element", "next to a tensor was written"),
     "adam changes the gradient": ("adam: bfloat16, a single element", "an input was changed"),
+    "optimizers share an option through their class": ("adam: bfloat16, L2 decay", "after step 1"),
+    "adam does not load its learning rate": ("adam: bfloat16, saved and resumed", "after step 3"),
+    "adam keeps the state that it has when it loads": ("adam: bfloat16, rolled back", "after step 3"),
+    "adam skips its thousandth call": ("training: 1,200 steps", "in step 1,000"),
+    "a copy of a norm loses eps": ("layer_norm: bfloat16, copy.deepcopy", "the output of the copy"),
+    "loading a norm loses its bias": ("layer_norm: bfloat16, load_state_dict", "the output of the copy"),
+    "norms share what they keep for the backward pass": ("rms_norm: bfloat16, layers side by side", "gradient"),
+    "norm is wrong at width 5120 alone": ("layer_norm: bfloat16, the widths of well-known models", "rows of 5,120"),
+    "norm is wrong at width 1920 alone": ("rms_norm: bfloat16, every multiple of 128 up to 32,768", "rows of 1,920"),
+    "norm raises for a sliced input": ("layer_norm: bfloat16, sliced tensors", "AssertionError"),
+    "softmax refuses 1,024 keys": ("softmax: bfloat16, the lengths of well-known models", "AssertionError"),
+    "softmax takes every input for contiguous": ("softmax: bfloat16, transposed tensors", "the output"),
+    "softmax takes the first batch's mask": ("masked_softmax: bfloat16, a mask of padding", "the output"),
+    "softmax sees one token ahead": ("causal_softmax: bfloat16, a scale of 1", "the output"),
+    "softmax does not subtract the maximum": ("softmax: bfloat16, scores far below zero", "has nan"),
+    "softmax reuses its output": ("softmax: bfloat16, other calls between the passes", "the output"),
+    "softmax's gradient is not scaled": ("causal_softmax: bfloat16, a scale of 0.125", "the gradient"),
+    "the weight gradient overwrites": ("weight_gradient: bfloat16, 16-bit main_grad, a small layer", "main_grad"),
+    "the weight gradient passes through 16 bits": ("weight_gradient: float16, a small layer", "main_grad"),
+    "rotary turns forward in both passes": ("rotary: bfloat16, images", "backward_2d"),
+    "rotary drops the rest of a head": ("rotary: bfloat16, only a part of each head", "has 0"),
+    "rotary rounds its angles": ("rotary: bfloat16, a long context", "forward"),
+    "contrib adam does not unscale": ("contrib_adam: float16, the usual options", "the first moment"),
     "scale saturates": ("scale: float16, huge values", "inf"),
     "no overflow is flagged": ("axpby: float16, nan at element 1", "the overflow flag"),
     "l2norm loses the last element of a long tensor": ("l2norm: float16, sizes around a block and a chunk", "norm"),
@@ -60,6 +84,7 @@ FAULTS = {
     "cross entropy counts padding": ("xentropy: float16, no smoothing", "the loss"),
     "batch norm ignores its momentum": ("syncbn: float16, no weights", "the running mean"),
 }
+RAISES, EMPTY_BATCH = "norm raises for an empty batch", "layer_norm: float16, an empty batch"
 
 
 @pytest.fixture(scope="module")
@@ -81,23 +106,29 @@ def python(tmp_path_factory):
 @pytest.fixture(scope="module")
 def outcomes(python, tmp_path_factory):
     unpack_apex(source := tmp_path_factory.mktemp("apex"))
-    request = json.dumps({"": SOUND} | {fault: re.escape(case) for fault, (case, _) in FAULTS.items()})
+    request = json.dumps(
+        {"": SOUND, RAISES: EMPTY_BATCH} | {fault: re.escape(case) for fault, (case, _) in FAULTS.items()}
+    )
     return json.loads(subprocess.check_output([python, "-B", FILES / "run_tables.py", Apex.checks, source, request]))
 
 
-def test_right_kernels_fail_only_where_the_2021_classes_have_a_declared_limit(outcomes):
+def test_right_kernels_fail_only_where_the_2021_classes_need_a_mend(outcomes):
     assert [case for case, (outcome, _) in outcomes[""].items() if outcome == "failed"] == [
         "sgd: float32, a first gradient that comes late",
-        "novograd: float32, a gradient that is missing once",
-        "novograd: float32, a first gradient that comes late",
+        "sgd: float32, bfloat16 parameters",
+        "sgd: float32, float64 parameters",
+        "sgd: float32, float16 and bfloat16 in one group",
     ]
-    skipped = {case.partition(", ")[2] for case, (outcome, _) in outcomes[""].items() if outcome == "skipped"}
-    assert skipped == {"on a second GPU", "past 2^31 elements"}
+    skipped = {detail for outcome, detail in outcomes[""].values() if outcome == "skipped"}
+    assert {detail for detail in skipped if "rms" not in detail.lower()} == {
+        "there is no second GPU of this model",
+        "too large for a CPU",
+    }
     passed = collections.Counter(
         case.partition(":")[0] for case, (outcome, _) in outcomes[""].items() if outcome == "passed"
     )
-    assert len(passed.keys() - {"setup"}) == 18
-    assert min(passed[group] for group in ("adam", "layer_norm", "rms_norm")) > 100
+    assert len(passed.keys() - {"setup"}) == 25
+    assert min(passed[group] for group in ("adam", "layer_norm", "rms_norm")) > 50
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -108,15 +139,14 @@ def test_a_fault_is_refused_by_the_case_that_is_about_it(outcomes, fault):
     assert said in detail
 
 
-def test_every_default_limit_names_a_case(outcomes, tmp_path):
-    cases = [
-        *outcomes[""],
-        *(f"{group}: float32, more chunks than a launch takes" for group in ("l2norm", "lamb", "novograd")),
-    ]
-    for pattern in load_config(tmp_path).projects["apex"].smoke.limits:
-        assert any(fnmatchcase(case, pattern) for case in cases), pattern
+def test_any_exception_on_an_unusual_input_is_a_refusal(outcomes):
+    assert outcomes[RAISES][EMPTY_BATCH] == ["refused", "AssertionError: "]
+    assert outcomes[""]["sgd: float32, strided tensors"][0] == "refused"
 
 
 def test_a_blind_profiler_still_shows_when_torch_did_the_work(python):
     printed = subprocess.check_output([python, "-B", FILES / "blind_profiler.py", Path(smoke.__file__).parent])
-    assert [said.split(",")[0] for said in json.loads(printed)] == ["inferred", *["torch did the work itself"] * 6]
+    assert [said.split(",")[0] for said in json.loads(printed)] == [
+        "a captured graph shows kernel from op.so",
+        *["torch did the work itself"] * 6,
+    ]

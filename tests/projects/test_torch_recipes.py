@@ -1,16 +1,12 @@
 """The packaged recipes of PyTorch and torchvision, against what their real trees do."""
 
-import os
-import sys
-from types import SimpleNamespace
-
 import pytest
 
 from apex_wheels.audit import Expectation, audit_wheel
 from apex_wheels.plan.config import load_config
 from apex_wheels.records.manifest import Ops
-from apex_wheels.smoke import test_files
 from tests.support import binaries
+from tests.support.smoke_cell import smoke_cell
 
 # Tests that fail with AMD's own wheels, under the names that PyTorch generates, and a neighbour that must still run.
 KNOWN_FAILURES = {
@@ -27,15 +23,12 @@ KNOWN_FAILURES = {
 @pytest.mark.parametrize("name", KNOWN_FAILURES)
 def test_known_failures_on_rocm_leave_the_gate_open_and_new_ones_shut_it(tmp_path, name):
     known, neighbour = KNOWN_FAILURES[name]
-    path, tree = f"test/test_{name}.py", tmp_path / "tree"
-    (tree / "test").mkdir(parents=True)
-    failing = "".join(f"def test_{each}(): assert False\n" for each in (*known, neighbour))
-    (tree / path).write_text(f"{failing}def test_sound(): pass\n")
+    path = f"test/test_{name}.py"
     listed = load_config(tmp_path).projects["pytorch"].smoke.test_files[path]
-    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    probe = SimpleNamespace(command=[sys.executable], launcher=None)
-    outcome = test_files._run(probe, tree, path, listed, env, tmp_path / "junit", tmp_path / "log")
-    assert outcome == (False, f"1 passed, 1 failed, 0 skipped: test_{neighbour}")
+    cell = smoke_cell(tmp_path, spec={"test_files": {path: listed}})
+    failing = "".join(f"def test_{each}(): assert False\n" for each in (*known, neighbour))
+    cell.pack_tests({path: f"{failing}def test_sound(): pass\n"})
+    assert f"1 passed, 1 failed, 0 skipped: test_{neighbour};" in cell.run().reason
 
 
 def test_pytorchs_tests_get_scipy_without_which_some_have_no_reference(tmp_path):

@@ -80,7 +80,7 @@ def test_it_starts_the_projects_own_tests_too_and_finds_its_files_and_programs(t
         cell.pack_tests({"t/test_a.py": ""})
         under(cell, "sh 'my launcher.sh'", level=level)
     started = (tmp_path / "started").read_text().split()
-    assert started == ["smoke_probe.quick", "smoke_probe.own_tests", "smoke_probe.quick", "pytest"]
+    assert started == ["smoke_probe.quick", "smoke_probe.own_tests", "smoke_probe.quick", "smoke_probe.own_tests"]
 
 
 @pytest.mark.parametrize(("text", "said"), [("absent-tool -x", "not a program"), ("env 'a", "cannot be split")])
@@ -127,7 +127,7 @@ def test_a_finding_in_the_projects_test_files_is_the_launchers_too(tmp_path):
     recipe = recipe.changed(tests=("t",), smoke=type(recipe.smoke)(**NORM_ONLY, test_files={"t/test_a.py": {}}))
     cell.manifest = cell.manifest.changed(lock=cell.manifest.lock.changed(recipes={"apex": recipe}))
     cell.pack_tests({"t/test_a.py": "def test_a(): pass"})
-    record = under(cell, ending('[ "$3" != pytest ] || echo "========= ERROR SUMMARY: 1 error"'))
+    record = under(cell, ending('[ "$3" != smoke_probe.own_tests ] || echo "========= ERROR SUMMARY: 1 error"'))
     assert record.failure == "launcher failed"
     assert record.reason.endswith("in t/test_a.py.")
 

@@ -20,6 +20,7 @@ from apex_wheels.toolchains import DetectedGpu
 from tests.support.results import make_result
 from tests.support.smoke_cell import KERNELS, NORM_ONLY, library, smoke_cell
 
+BLIND = "sees_gpu = itertools.repeat(False)"
 NORM_OP = "fused_layer_norm_cuda"
 JIT_ONLY = Ops(style="jit", prebuilt=(), jit=tuple(KERNELS))
 NO_TOP_LEVEL_LIBRARIES = {f"{op}.so": None for op in KERNELS}
@@ -234,16 +235,16 @@ def test_a_recipe_without_checks_is_never_a_pass(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("sees_gpu", "fault", "outcome", "said"),
+    ("setting", "fault", "outcome", "said"),
     [
-        ([False, True], "", "passed", "cuApplyLayerNorm from"),
-        ([False], "", "passed", "inferred"),
-        ([False], "fused_layer_norm_cuda falls back to torch", "failed", "torch did the work itself"),
+        ("sees_gpu = itertools.cycle([False, True])", "", "passed", "torch.profiler shows"),
+        (BLIND, "", "passed", "a captured graph shows"),
+        (f"{BLIND}; torch.describes_graphs = False", "", "not tested", "Neither"),
+        (BLIND, "fused_layer_norm_cuda falls back to torch", "failed", "torch did the work itself"),
     ],
 )
-def test_a_profiler_that_misses_the_gpu_changes_no_verdict(tmp_path, sees_gpu, fault, outcome, said):
-    blind = f"import itertools; torch.sees_gpu = itertools.cycle({sees_gpu})"
-    record = smoke_cell(tmp_path, fault=fault, on_import=blind).run()
+def test_a_profiler_that_misses_the_gpu_needs_other_evidence(tmp_path, setting, fault, outcome, said):
+    record = smoke_cell(tmp_path, fault=fault, on_import=f"import itertools; torch.{setting}").run()
     assert record.outcome == outcome
     assert [check.detail.startswith(said) for check in record.checks if check.group == "kernels"] == [True, True]
 

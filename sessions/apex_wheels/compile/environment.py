@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from apex_wheels.plan.job import Job
@@ -56,9 +56,11 @@ def build_environment(job: Job, log: Path | None = None) -> Interpreter:
     return _with_locked_torch(job, describe(shared((contents, with_torch), install_tools)))
 
 
-def smoke_environment(job: Job, wheel: Path, folder: Path, log: Path | None = None) -> Path:
-    """A new environment with the job's torch and the wheel. Returns its interpreter."""
-    contents = Contents(job.recipe.smoke.requirements, [wheel], job.family.chips)
+def smoke_environment(
+    job: Job, wheel: Path, folder: Path, log: Path | None = None, siblings: Sequence[Path] = ()
+) -> Path:
+    """A new environment with the job's torch, the wheel, and our wheels of the projects that it needs. Returns its Python."""
+    contents = Contents(job.recipe.smoke.requirements, [wheel, *siblings], job.family.chips)
     python = job.torch.install(
         job.config, job.workspace.cache, job.torch.base_python(job.cell.python), folder, contents, log
     )

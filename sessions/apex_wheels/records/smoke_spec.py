@@ -75,6 +75,8 @@ class SmokeSpec(Model):
     # Faults that the user accepts. A key is a shell-style pattern for `group: check`, and the value tells users of the
     # fault in one sentence. Those checks still run, apart from the others. An empty sentence removes a limit.
     limits: dict[str, str] = Field(default_factory=dict)
+    # Such patterns for the only checks to run; one that starts with ! leaves checks out. The wheel then cannot pass.
+    only: tuple[str, ...] = ()
 
     # The deep level. A key is a shell-style pattern for `path/of/file.py` or `path/of/file.py::Class::test`.
     deep_skips: dict[str, str] = Field(default_factory=dict)  # -> the reason; an empty one lifts the skip
@@ -84,6 +86,10 @@ class SmokeSpec(Model):
     @property
     def active_files(self) -> dict[str, OwnTestFile]:
         return {path: file for path, file in self.test_files.items() if file.enabled}
+
+    @property
+    def active_limits(self) -> dict[str, str]:
+        return {pattern: sentence for pattern, sentence in self.limits.items() if sentence}
 
     @property
     def requirements(self) -> tuple[str, ...]:
@@ -96,7 +102,7 @@ class SmokeSpec(Model):
 
     def asked(self, built_in: Path | None) -> dict[str, str]:
         """A digest of each thing that a wheel must pass, by its title. `built_in` is the project's `checks` folder."""
-        limits = {pattern: sentence for pattern, sentence in self.limits.items() if sentence}
+        limits = self.active_limits
         asked = {f"{SETUP}: {module} imports": "" for module in self.imports}
         for name, code in self.checks.items():
             if code:

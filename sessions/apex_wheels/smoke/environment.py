@@ -46,6 +46,21 @@ def probe_environment(
     return env | {"PYTHONNOUSERSITE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONUTF8": "1"}
 
 
+def with_compilers(env: Mapping[str, str], python: Path) -> dict[str, str]:
+    """Listed test files may compile, as PyTorch's do. The checks of a prebuilt wheel must not."""
+    kept = {name: value for name, value in env.items() if name not in ("CC", "CXX")}
+    return kept | {"PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()])}
+
+
+def only_gpu(env: Mapping[str, str], index: int) -> dict[str, str]:
+    """Test files take the first GPU, so let that be the one of the cell's family."""
+    if not index:
+        return {}
+    visible = env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES")
+    chosen = visible.split(",")[index] if visible else str(index)
+    return {"HIP_VISIBLE_DEVICES": chosen, "CUDA_VISIBLE_DEVICES": chosen}
+
+
 def _without_compilers(scratch: Path) -> dict[str, str]:
     programs = scratch / "bin"
     programs.mkdir()

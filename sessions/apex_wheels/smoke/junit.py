@@ -35,6 +35,8 @@ def _case(check: Check) -> TestCase:
     detail = legal_in_xml(check.detail)
     if check.outcome == "passed":
         case.system_out = detail
+    elif check.outcome in ("refused", "known fault"):
+        case.result = [Skipped(f"{check.outcome.capitalize()}: {detail}")]
     elif not check.blocking:  # its own report shows the failures; this one shows the verdict
         case.result = [Skipped(f"Failed, but does not block publishing: {detail}")]
     else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from apex_wheels.system import process
 from apex_wheels.system.errors import UsageError
+from apex_wheels.system.redaction import hide_secret_variables
 
 # compute-sanitizer and valgrind exit with 0 after they have found errors, unless they are told otherwise.
 _ERROR_SUMMARY = re.compile(r"^=+[\d=]* (ERROR SUMMARY: [1-9].*|RACECHECK SUMMARY: .*\([1-9]\d* errors?,.*)", re.M)
@@ -29,6 +30,7 @@ class Launcher:
             raise UsageError(f"--under cannot be split into words: {error}.", example) from None
         if (program := shutil.which(name)) is None:
             raise UsageError(f"--under names {name!r}, which is not a program on this machine's PATH.", example)
+        hide_secret_variables(dict(word.partition("=")[::2] for word in arguments))
         words = (str(Path(word).absolute()) if os.path.isfile(word) else word for word in (program, *arguments))  # noqa: PTH113
         return cls(text.strip(), tuple(words))
 

@@ -1,24 +1,24 @@
 """Starts the standalone probe in a cell's Python, and collects what it reports."""
 
 import json
-import logging
 import shutil
 import signal
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-from apex_wheels.records.smoke import Check, Failure, Gpu, Timing
+from apex_wheels.records.smoke import SETUP, Check, Failure, Gpu, Timing
 from apex_wheels.smoke.launcher import Launcher
 from apex_wheels.system import process
 from apex_wheels.system.errors import redact
 from apex_wheels.toolchains import toolchain_of
 
-logger = logging.getLogger(__name__)
-
 _PACKAGE = "smoke_probe"
+_RESTARTS = 5  # after crashes that no limit excuses; the wheel has failed by then
+_LIMITED_SHARE = 0.15  # of the whole test's time, for one check that a limit covers
 
 
 @dataclass
@@ -35,75 +35,139 @@ class Findings:
     reason: str = ""
 
     def fail(self, failure: Failure, reason: str) -> None:
-        self.failure, self.reason = failure, reason.strip()
+        """The first failure is the one to report, unless a launcher explains it."""
+        if self.failure is None or failure == "launcher failed":
+            self.failure, self.reason = failure, reason.strip()
+
+
+@dataclass
+class _Progress:
+    """How far one process of the probe came."""
+
+    latest: Check | None = None  # the check that it began last
+    in_check: bool = False
+    put_off: bool = False  # it left out checks that a limit covers
+    finished: bool = False
+
+    @property
+    def place(self) -> str:
+        if self.finished:
+            return "while it shut down"
+        if self.latest is None:
+            return "before its first check"
+        return f"{'in' if self.in_check else 'after'} {self.latest.title}"
 
 
 class Probe:
-    """Every run adds to `findings`, and all runs share one time limit."""
+    """`facts` are what every process is told. All processes add to `findings`, and the checks share one time limit."""
 
     def __init__(
         self, python: Path, scratch: Path, env: Mapping[str, str], log: Path, timeout: float, launcher: Launcher | None
     ) -> None:
         self.findings = Findings()
+        self.facts: dict[str, Any] = {}
         self.scratch = scratch
         self.python = python
         self.env = {**env, **(launcher.variables(env["PATH"]) if launcher else {})}
         self.launcher = launcher
-        self.command: process.Command = [*(launcher.command if launcher else ()), python]
         self._log = log
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
+        self._events = scratch / "events.jsonl"
         self.bring(Path(__file__).with_name("standalone"), _PACKAGE)
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0.001)
 
     def bring(self, package: Path, name: str) -> str:
         """A copy, so that none of this tool's own environment lies on the probe's import path."""
         shutil.copytree(package, self.scratch / name, ignore=shutil.ignore_patterns("__pycache__"))
         return name
 
-    def run(self, module: str, request: Mapping[str, Any], env: Mapping[str, str] | None = None) -> None:
-        events = self.scratch / "events.jsonl"
-        events.write_bytes(b"")
+    def start(
+        self, module: str, request: Mapping[str, Any], env: Mapping[str, str], log: Path, timeout: float
+    ) -> process.Result:
         request_file = self.scratch / "request.json"
-        request_file.write_text(json.dumps({**request, "events": str(events)}))
-        result = process.run(
-            [*self.command, "-m", f"{_PACKAGE}.{module}", request_file],
-            cwd=self.scratch,
-            env={**self.env, **(env or {})},
-            log=self._log,
-            timeout=max(self._deadline - time.monotonic(), 0.001),
-            check=False,
-        )
-        finished, place = self._collect(events)
-        if result.timed_out:
-            self.findings.fail("timed out", f"The test timed out after {self._timeout:g} s, {place}.")
-        elif self.launcher and (complaint := self.launcher.complaint(result, finished)):
-            complaint += "" if finished else f", and the test crashed {place}"
-            # Without a GPU it has seen no kernel, so what it says is no finding about them.
-            self.findings.fail("launcher failed" if self.findings.gpu else "crashed", f"{complaint}.\n{result.tail(8)}")
-        elif self.launcher and result.ok and not events.read_bytes():
-            self.findings.not_tested = f"`{self.launcher.text}` ended without starting the test."
-        elif result.returncode or not finished:
-            self.findings.fail("crashed", f"The test crashed ({_ending(result)}) {place}.\n{result.tail(8)}")
+        request_file.write_text(json.dumps({**self.facts, **request}))
+        launcher = self.launcher.command if self.launcher else ()
+        command: process.Command = [*launcher, self.python, "-m", f"{_PACKAGE}.{module}", request_file]
+        return process.run(command, cwd=self.scratch, env=env, log=log, timeout=timeout, check=False)
 
-    def _collect(self, events: Path) -> tuple[bool, str]:
-        """Whether the probe reached its end, and where it was last heard of."""
+    def run_checks(self, limits: Mapping[str, str]) -> None:
+        """Each check runs once. A new process goes on where one has crashed, so that one test shows every failure."""
+        put_off = False
+        for _ in range(1 + _RESTARTS):
+            progress, result = self._run_quick(limits, limited_turn=False)
+            put_off |= progress.put_off
+            self._note_ending(progress, result)
+            if self.launcher or not _can_go_on(progress, result):
+                break
+        # What a launcher finds cannot be told apart by check, so it does not get those that are known to be faulty.
+        while put_off and not self.launcher and not self.findings.failure:
+            progress, result = self._run_quick(limits, limited_turn=True)
+            put_off = _can_go_on(progress, result)
+            if not put_off and not progress.finished:
+                self._note_ending(progress, result)
+        self._excuse(limits)
+
+    def _run_quick(self, limits: Mapping[str, str], limited_turn: bool) -> tuple[_Progress, process.Result]:
+        self._events.write_bytes(b"")
+        request = {
+            "events": str(self._events),
+            "done": [check.title for check in self.findings.checks],
+            "limits": list(limits),
+            "limited_turn": limited_turn,
+            "limited_seconds": _LIMITED_SHARE * self._timeout,
+        }
+        result = self.start("quick", request, self.env, self._log, self.seconds_left)
+        progress = self._collect()
+        if progress.latest and progress.in_check and _can_go_on(progress, result):
+            self.findings.checks.append(progress.latest.changed(detail=f"it crashed or hung ({_ending(result)})"))
+        return progress, result
+
+    def _note_ending(self, progress: _Progress, result: process.Result) -> None:
+        found, place = self.findings, progress.place
+        gave_up_the_gpu = not progress.in_check and _can_go_on(progress, result)  # its failed check says why
+        if result.timed_out:
+            found.fail("timed out", f"The test timed out after {self._timeout:g} s, {place}.")
+        elif self.launcher and (complaint := self.launcher.complaint(result, progress.finished)):
+            complaint += "" if progress.finished else f", and the test crashed {place}"
+            # Without a GPU it has seen no kernel, so what it says is no finding about them.
+            found.fail("launcher failed" if found.gpu else "crashed", f"{complaint}.\n{result.tail(8)}")
+        elif self.launcher and result.ok and not self._events.read_bytes():
+            found.not_tested = f"`{self.launcher.text}` ended without starting the test."
+        elif (result.returncode or not progress.finished) and not gave_up_the_gpu:
+            found.fail("crashed", f"The test crashed ({_ending(result)}) {place}.\n{result.tail(8)}")
+
+    def _excuse(self, limits: Mapping[str, str]) -> None:
         found = self.findings
-        finished, place = False, "before its first check"
+        for index, check in enumerate(found.checks):
+            excuses = {pattern: sentence for pattern, sentence in limits.items() if fnmatchcase(check.title, pattern)}
+            if excuses and check.outcome == "failed" and check.group != SETUP:
+                found.checks[index] = check.changed(outcome="known fault")
+                found.limits |= excuses
+
+    def _collect(self) -> _Progress:
+        found, progress = self.findings, _Progress()
+        earlier = {check.title for check in found.checks}
         # What follows the last newline is empty, or was cut short by a crash.
-        for line in events.read_text().split("\n")[:-1]:
+        for line in self._events.read_text().split("\n")[:-1]:
             event = json.loads(line)
             match event.pop("event"):
                 case "started":
-                    place = f"in {event['group']}: {event['name']}"
+                    progress.latest, progress.in_check = Check(**event, outcome="failed"), True
                 case "check":
-                    found.checks.append(Check(**event | {"detail": redact(event["detail"])}))
-                    place = f"after {event['group']}: {event['name']}"
+                    check = Check(**event | {"detail": redact(event["detail"])})
+                    progress.latest, progress.in_check = check, False
+                    if check.title not in earlier or check.outcome == "failed":  # each process repeats the setup
+                        found.checks.append(check)
+                case "put off":
+                    progress.put_off = True
                 case "timing":
                     found.timings.append(Timing(**event))
-                case "op":
+                case "op" if found.ops.get(event["name"]) != "checked":
                     found.ops[event["name"]] = event["state"]
-                case "limit":
-                    found.limits[event["pattern"]] = event["limit"]
                 case "torch":
                     found.torch = event["version"]
                 case "gpu":
@@ -113,8 +177,16 @@ class Probe:
                 case "not tested":
                     found.not_tested = event["reason"]
                 case "finished":
-                    finished, place = True, "while it shut down"
-        return finished, place
+                    progress.finished = True
+        return progress
+
+
+def _can_go_on(progress: _Progress, result: process.Result) -> bool:
+    """Whether one check ended the process, and another process would get further."""
+    check = progress.latest
+    if progress.finished or result.timed_out or check is None:
+        return False
+    return check.outcome == "failed" and check.group != SETUP
 
 
 def _ending(result: process.Result) -> str:

@@ -12,19 +12,19 @@ from apex_wheels.projects import project_named
 from apex_wheels.records.manifest import Manifest, WheelFile
 from apex_wheels.records.smoke import SETUP, Level, SmokeRecord
 from apex_wheels.records.verdicts import Verdicts
-from apex_wheels.smoke.deep import run_own_tests
 from apex_wheels.smoke.environment import jit_cache, probe_environment
 from apex_wheels.smoke.junit import JUNIT_NAME, junit_xml
 from apex_wheels.smoke.launcher import Launcher
+from apex_wheels.smoke.own_tests import forget_results, run_own_tests
 from apex_wheels.smoke.probe import Findings, Probe
-from apex_wheels.smoke.test_files import forget_results, run_test_files
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.workspace import sha256_of, write_atomic
 
 logger = logging.getLogger(__name__)
 
 SMOKE_LOG = "logs/smoke.log"
-USUAL_TIMEOUT = 300.0
+USUAL_TIMEOUT = 900.0  # a GPU that other programs share may be ten times slower
+_NOT_OF_RESULTS = (SETUP, "kernels", "speed")  # groups whose checks alone cannot pass a wheel
 LONG_TIMEOUT = 3600.0  # for compiling on first use, for the deep level, and under a launcher
 
 
@@ -94,17 +94,17 @@ def _examine(
         scratch = Path(name).resolve()
         env = probe_environment(manifest, python, scratch, toolchain_env)
         probe = Probe(python, scratch, env, log, timeout, launcher)
-        probe.run("quick", _request(manifest, wheel, probe))
-        so_far = _judge(manifest, probe.findings)
-        if manifest.recipe.smoke.active_files:  # then the list is all that runs: PyTorch's whole suite takes days
-            if so_far.outcome == "passed" or so_far.failure == "no checks":
-                run_test_files(manifest, wheel.parent, probe)
-        elif level == "deep" and so_far.outcome == "passed":
-            run_own_tests(manifest, wheel.parent, probe)
+        probe.facts = _facts(manifest, wheel, probe)
+        spec = manifest.recipe.smoke
+        probe.run_checks(spec.active_limits)
+        found = probe.findings
+        has_failed = found.failure or any(check.outcome == "failed" for check in found.checks)
+        if not (has_failed or found.not_tested) and (level == "deep" or not spec.only):
+            run_own_tests(manifest, wheel.parent, probe, level)
     return probe.findings
 
 
-def _request(manifest: Manifest, wheel: Path, probe: Probe) -> dict[str, Any]:
+def _facts(manifest: Manifest, wheel: Path, probe: Probe) -> dict[str, Any]:
     checks = project_named(manifest.project).checks
     return {
         "wheel": str(wheel),
@@ -114,6 +114,7 @@ def _request(manifest: Manifest, wheel: Path, probe: Probe) -> dict[str, Any]:
         "prebuilt": manifest.ops.prebuilt if manifest.ops else (),
         "jit_only": manifest.jit_only,
         "jit_cache": str(jit_cache(probe.scratch)),
+        "seed": _wheel_of(manifest).sha256,
         "under_launcher": probe.launcher is not None,
         "project_checks": checks and probe.bring(checks, "project_checks"),
         "spec": manifest.recipe.smoke.model_dump(),
@@ -145,7 +146,10 @@ def _judge(manifest: Manifest, found: Findings) -> SmokeRecord:
         return record.changed(failure="check failed", reason=reason)
     if found.not_tested:
         return record.changed(outcome="not tested", reason=found.not_tested)
-    if not any(check.outcome == "passed" and check.group != SETUP for check in found.checks):
+    if manifest.recipe.smoke.only:
+        reason = "Only some checks ran, and none failed. Remove `smoke.only` to test the wheel."
+        return record.changed(outcome="not tested", reason=reason)
+    if not any(check.outcome == "passed" and check.group not in _NOT_OF_RESULTS for check in found.checks):
         hint = f"Declare some under [projects.{manifest.project}.smoke]."
         if not manifest.recipe.has_checks:
             return record.changed(outcome="not tested", reason=f"The wheel loads, but its recipe has no checks. {hint}")

@@ -19,6 +19,7 @@ def traced(work):
 
 
 torch.cuda.synchronize = lambda: None
+kernels._captured = lambda _: {"kernel"}
 values = torch.rand(4, 8, requires_grad=True)
 values.grad = torch.rand(4, 8)
 works = [

@@ -1,6 +1,7 @@
 """Installed as `apex`: one fused op in numpy, with the fault that fault.txt names."""
 
 import importlib
+import os  # noqa: F401 - for the code that tests give
 import sys  # noqa: F401 - for the code that tests append
 from pathlib import Path
 
@@ -11,6 +12,9 @@ FAULT = Path(__file__).with_name("fault.txt").read_text()
 
 def weight_gradient(upstream):
     importlib.import_module("fused_layer_norm_cuda")
+    torch.clock += 9 if FAULT == "slow" else 1
+    if not len(upstream):
+        exec(FAULT.partition("without rows: ")[2])
     if FAULT == "fused_layer_norm_cuda falls back to torch":
         torch.launched.extend(["aten::rsqrt", "at::native::elementwise_kernel"])
     else:

@@ -1,6 +1,7 @@
 """Proof that the code which runs is the wheel's, and not another copy's or freshly compiled."""
 
 import importlib
+import re
 import sys
 import sysconfig
 import zipfile
@@ -59,12 +60,12 @@ class Installed:
             if not (path.is_relative_to(self._jit_cache) if self.jit_only else path in self._files):
                 raise Wrong(f"{op} was loaded from {path}, which does not come from the wheel")
         for path in libraries:
-            if kernel.encode() in path.read_bytes():
+            if re.search(kernel.encode(), path.read_bytes()):
                 return path.name
         raise Wrong(f"no loaded library of {op} holds {kernel}")
 
-    def no_strangers(self) -> str:
-        """Another copy of the package may lie further down the import path, as in AMD's containers."""
+    def no_strangers(self, tests: Path | None = None) -> str:
+        """Another copy of the package may lie on the import path, as in AMD's containers, or among its `tests`."""
         ours = {member.parts[0].partition(".")[0] for member in self._members}
         count = 0
         for name, module in list(sys.modules.items()):
@@ -75,6 +76,8 @@ class Installed:
             if not origin or not Path(origin).is_absolute():
                 continue
             path = Path(origin).resolve()
+            if tests and path.is_relative_to(tests) and _is_test(name):
+                continue  # some wheels ship their tests too
             if path not in self._files and not (self.jit_only and path.is_relative_to(self._jit_cache)):
                 raise Wrong(f"{name} was loaded from {path}, which is not the wheel's")
             count += 1
@@ -84,6 +87,10 @@ class Installed:
         if tried := sorted(path.name for path in self._jit_cache.iterdir()):
             raise Wrong(f"a prebuilt wheel tried to compile {', '.join(tried)}")
         return "the JIT cache is still empty"
+
+
+def _is_test(module: str) -> bool:
+    return any(part.startswith(("test", "conftest")) for part in module.split("."))
 
 
 def _module_name(library: PurePosixPath) -> str:

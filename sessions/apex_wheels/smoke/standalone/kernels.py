@@ -1,30 +1,56 @@
 """What the GPU really ran, and how long it took."""
 
 import collections
+import contextlib
+import math
 import re
-import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .installed import Installed
-from .report import Wrong
+from .report import Untestable, Wrong
 
 Work = Callable[[], object]
 
-# Neither Adam nor a norm can be computed without one of these.
-_TAKES_A_ROOT = re.compile(r"aten::.*(sqrt|pow|std|norm|adam)")
+SLOWEST = 4.0  # times torch's own
+# Neither Adam, a norm nor a softmax can be computed without one of these.
+_DOES_THE_WORK = re.compile(r"aten::.*(sqrt|pow|std|norm|adam|softmax|exp$)")
 _TRACES = 3  # ROCm's tracers are known to drop events
 _TRACED_CALLS = 3
-_TIMED_CALLS = 20
-_TIMED_ROUNDS = 5
+_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_SECONDS = 5, 400, 5
+_HEAD_START_CYCLES = 4_000_000  # about 2 ms, in which the host queues the whole call
+_PYTHON_MS = 1.0  # what a slow host may spend on a fused call before that counts
 
 
 def check_launched(work: Work, op: str, wanted: Sequence[str], installed: Installed) -> str:
     """Right numbers prove nothing about the wheel if torch computed them."""
     work()
+    on_gpu, on_host = _traced(work, wanted)
+    witness = "torch.profiler"
+    if not on_gpu:  # some ROCm builds of torch record no GPU events at all
+        if used := sorted(filter(_DOES_THE_WORK.match, on_host)):
+            raise Wrong(f"torch did the work itself, with {', '.join(used)}")
+        on_gpu, witness = _captured(work), "a captured graph"
+        if _missing(wanted, on_gpu):
+            raise Untestable("Neither torch.profiler nor a captured graph shows that the wheel's kernels ran.")
+    if missing := _missing(wanted, on_gpu):
+        others = "; ".join(name[:80] for name in sorted(on_gpu)[:5])
+        raise Wrong(f"{', '.join(missing)} never ran. The GPU ran: {others}")
+    held = ", ".join(f"{kernel} from {installed.library_holding(op, kernel)}" for kernel in wanted)
+    return f"{witness} shows {held}"
+
+
+def _missing(wanted: Sequence[str], names: set[str]) -> list[str]:
+    return [kernel for kernel in wanted if not any(re.search(kernel, name) for name in names)]
+
+
+def _traced(work: Work, wanted: Sequence[str]) -> tuple[set[str], set[str]]:
+    """The names of the GPU's kernels, and of torch's ops on the host."""
     on_gpu: set[str] = set()
     on_host: set[str] = set()
     for _ in range(_TRACES):
@@ -34,19 +60,13 @@ def check_launched(work: Work, op: str, wanted: Sequence[str], installed: Instal
                 launched[event.name] += 1
             else:
                 on_host.add(event.name)
-        on_gpu |= launched.keys()
         for name, count in launched.items():
-            if count > 2 * _TRACED_CALLS and any(kernel in name for kernel in wanted):
+            if count > 2 * _TRACED_CALLS and any(re.search(kernel, name) for kernel in wanted):
                 raise Wrong(f"{name[:80]} was launched {count // _TRACED_CALLS} times for work that fits one launch")
-        if not (missing := [kernel for kernel in wanted if not any(kernel in name for name in on_gpu)]):
+        on_gpu |= launched.keys()
+        if not _missing(wanted, on_gpu):
             break
-    if not on_gpu:
-        _check_torch_was_idle(on_host)
-    elif missing:
-        others = "; ".join(name[:80] for name in sorted(on_gpu)[:5])
-        raise Wrong(f"{', '.join(missing)} never ran. The GPU ran: {others}")
-    held = ", ".join(f"{kernel} from {installed.library_holding(op, kernel)}" for kernel in wanted)
-    return held if on_gpu else f"inferred, as torch.profiler cannot see this GPU and torch did not do the work: {held}"
+    return on_gpu, on_host
 
 
 def _trace(work: Work) -> Any:
@@ -58,23 +78,45 @@ def _trace(work: Work) -> Any:
     return trace.events()
 
 
-def _check_torch_was_idle(on_host: set[str]) -> None:
-    """Some ROCm builds of torch record no GPU events at all, but they still list torch's own ops."""
-    if not on_host:
-        raise Wrong("torch.profiler saw nothing run, on the GPU or on the host")
-    if used := sorted(filter(_TAKES_A_ROOT.match, on_host)):
-        raise Wrong(f"torch did the work itself, with {', '.join(used)}")
+def _captured(work: Work) -> set[str]:
+    """The words of the driver's description of a graph, which names each kernel that the work launches."""
+    graph = torch.cuda.CUDAGraph()
+    with contextlib.suppress(TypeError):  # torch has had this option since 2.8
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+    graph.enable_debug_mode()
+    with torch.cuda.graph(graph):
+        work()
+    graph.replay()
+    with tempfile.NamedTemporaryFile(suffix=".dot") as description:
+        graph.debug_dump(description.name)
+        return set(Path(description.name).read_text(errors="replace").split())
 
 
-def milliseconds(work: Work) -> float:
-    """The median round's time per call, the host's share included."""
+def race(fused: Work, plain: Work) -> tuple[float, float]:
+    """The best time of each, in milliseconds.
+
+    Other programs on the GPU or the CPU can only add to a time, and leave some calls alone. So the best call counts,
+    and work that seems too slow gets many more chances.
+    """
+    fused(), plain()
+    fused_ms = torch_ms = math.inf
+    deadline = time.monotonic() + _MOST_SECONDS
+    for count in range(1, _MOST_ROUNDS + 1):
+        fused_ms = min(fused_ms, _milliseconds(fused, _PYTHON_MS))
+        torch_ms = min(torch_ms, _milliseconds(plain, 0))
+        if count >= _FEWEST_ROUNDS and (fused_ms <= SLOWEST * torch_ms or time.monotonic() > deadline):
+            break
+    return round(fused_ms, 4), round(torch_ms, 4)
+
+
+def _milliseconds(work: Work, allowance: float) -> float:
+    """The GPU's time for one call, or the host's if that is what would hold a training back."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    start.record()
+    called = time.perf_counter()
     work()
-    rounds = []
-    for _ in range(_TIMED_ROUNDS):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        for _ in range(_TIMED_CALLS):
-            work()
-        torch.cuda.synchronize()
-        rounds.append(time.perf_counter() - started)
-    return round(statistics.median(rounds) / _TIMED_CALLS * 1000, 4)
+    on_host = (time.perf_counter() - called) * 1000
+    end.record()
+    end.synchronize()
+    return max(float(start.elapsed_time(end)), on_host - allowance)

@@ -1,62 +1,61 @@
-"""What a project's own checks are given. They import nothing of the probe, so they speak in standard exceptions."""
+"""What a project's own checks are given. They import nothing of the probe."""
 
-import traceback
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
+from unittest import SkipTest
 
+from . import kernels
 from .installed import Installed
-from .kernels import Work, check_launched, milliseconds
-from .report import Report, Wrong
+from .kernels import Work
+from .report import Refused, Report, Wrong
 
 
 class Session:
-    def __init__(self, request: dict[str, Any], device: str, installed: Installed, report: Report) -> None:
+    Refused = Refused
+
+    def __init__(self, request: dict[str, Any], installed: Installed, report: Report) -> None:
         self.spec: dict[str, Any] = request["spec"]
         self.prebuilt: list[str] = request["prebuilt"]
         self.under_launcher: bool = request["under_launcher"]
-        self.device = device
+        self.seed: str = request["seed"]  # one wheel always meets the same random sizes, and each wheel other ones
+        self.device = report.device
         self._installed = installed
         self._report = report
-        self._all_passed = True
 
-    def check(self, group: str, name: str, test: Callable[[], str], op: str | None = None) -> bool:
-        """`test` returns what it saw, or raises AssertionError or SkipTest. `op` is the library that it runs."""
-        for pattern, limit in self.spec["limits"].items():
-            if limit and fnmatchcase(f"{group}: {name}", pattern):
-                self._report.say("limit", pattern=pattern, limit=limit)
-                self._report.result(group, name, "skipped", f"a declared limit: {limit}")
-                return False
+    def check(self, group: str, name: str, test: Callable[[], str], op: str = "", gibibytes: float = 0) -> bool:
+        """`test` returns what it saw, or raises AssertionError, SkipTest or `Refused`. See `Report.check`."""
 
         def attempt() -> str:
             try:
                 return test()
             except AssertionError as finding:
-                raise Wrong(str(finding)) from None
+                raise Wrong(str(finding) or "an assertion failed") from None
 
-        outcome = self._report.outcome_of(group, name, attempt)
-        self._all_passed &= outcome != "failed"
-        if op and outcome != "skipped":
-            self._report.say("op", name=op, state="checked")
-        return outcome == "passed"
+        return self._report.check(group, name, attempt, op, gibibytes)
 
-    def launches(self, name: str, prepare: Callable[[], Work], op: str, kernels: Sequence[str]) -> None:
-        """Check that the work runs these kernels, out of the wheel's library."""
-        if not self.spec["trace_kernels"]:
-            self._report.result("kernels", name, "skipped", "trace_kernels is off in the recipe")
-        elif self.under_launcher:
-            self._report.result("kernels", name, "skipped", "torch's profiler cannot share the GPU with a launcher")
-        else:
-            self.check("kernels", name, lambda: check_launched(prepare(), op, kernels, self._installed))
+    def launches(self, name: str, prepare: Callable[[], Work], op: str, wanted: Sequence[str]) -> None:
+        """Check that the work runs kernels whose names match these regular expressions, out of the wheel's library."""
 
-    def time(self, name: str, fused: Callable[[], Work], plain: Callable[[], Work]) -> None:
-        if self.under_launcher or not self._all_passed:
-            return
-        self._report.say("started", group="timing", name=name)
-        try:
-            fused_ms, torch_ms = milliseconds(fused()), milliseconds(plain())
-        except Exception:  # such as too little memory, which says nothing about the wheel
-            traceback.print_exc()
-            return
-        print(f"timing  {name}: fused {fused_ms} ms, torch {torch_ms} ms")
-        self._report.say("timing", name=name, fused_ms=fused_ms, torch_ms=torch_ms)
+        def test() -> str:
+            if not self.spec["trace_kernels"]:
+                raise SkipTest("trace_kernels is off in the recipe")
+            if self.under_launcher:
+                raise SkipTest("torch's profiler cannot share the GPU with a launcher")
+            return kernels.check_launched(prepare(), op, wanted, self._installed)
+
+        self.check("kernels", name, test)
+
+    def keeps_pace(self, name: str, fused: Callable[[], Work], plain: Callable[[], Work]) -> None:
+        """Check that the fused work is not several times slower than the same work done by torch."""
+
+        def test() -> str:
+            if self.under_launcher:
+                raise SkipTest("a launcher slows every kernel down")
+            fused_ms, torch_ms = kernels.race(fused(), plain())
+            self._report.say("timing", name=name, fused_ms=fused_ms, torch_ms=torch_ms)
+            seen = f"it takes {fused_ms:.3g} ms, and torch {torch_ms:.3g} ms"
+            if fused_ms > kernels.SLOWEST * torch_ms:
+                raise Wrong(f"{seen}, which is more than {kernels.SLOWEST:g} times as fast")
+            return seen
+
+        self.check("speed", name, test)

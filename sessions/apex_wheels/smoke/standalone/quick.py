@@ -2,40 +2,44 @@
 
 import importlib
 import importlib.metadata
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from . import gpu, recipe_checks
 from .installed import Installed
 from .report import SETUP, Report, Wrong, session
 
 
 def run(request: dict[str, Any], report: Report) -> None:
-    if not report.check(SETUP, "torch is the one the wheel was built with", _torch_is, request["torch"], report):
+    set_up = partial(report.check, SETUP)
+    if not set_up("torch is the one the wheel was built with", partial(_torch_is, request["torch"], report)):
         return
     device = _choose_gpu(request, report)
-    if device is None or not report.check(SETUP, "torch computes on the GPU", _computes, device):
+    if device is None or not set_up("torch computes on the GPU", partial(gpu.computes, device)):
         return
+    report.device = device
     installed = Installed(Path(request["wheel"]), Path(request["jit_cache"]), request["jit_only"])
-    if not report.check(SETUP, "the installed files are the wheel's", installed.matches_wheel):
+    if not set_up("the installed files are the wheel's", installed.matches_wheel):
         return
     for op in request["prebuilt"]:
-        if report.check(SETUP, f"{op} loads", installed.load, op):
+        if set_up(f"{op} loads", partial(installed.load, op)):
             report.say("op", name=op, state="only loaded")
 
     spec = request["spec"]
     for module in spec["imports"]:
-        report.check(SETUP, f"{module} imports", _imports, module)
+        set_up(f"{module} imports", partial(_imports, module))
     for name, code in spec["checks"].items():
         if code:  # an empty one turns a packaged check off
-            report.check("recipe", name, _executes, name, code, device)
+            report.check("recipe", name, partial(recipe_checks.execute, name, code, device))
     if request["project_checks"]:
         from .project import Session
 
-        importlib.import_module(request["project_checks"]).run(Session(request, device, installed, report))
+        importlib.import_module(request["project_checks"]).run(Session(request, installed, report))
 
-    report.check(SETUP, "every module came from the wheel", installed.no_strangers)
+    set_up("every module came from the wheel", installed.no_strangers)
     if not installed.jit_only:
-        report.check(SETUP, "nothing was compiled", installed.nothing_compiled)
+        set_up("nothing was compiled", installed.nothing_compiled)
 
 
 def _torch_is(wanted: str | None, report: Report) -> str:
@@ -67,26 +71,8 @@ def _choose_gpu(request: dict[str, Any], report: Report) -> str | None:
     return None
 
 
-def _computes(device: str) -> str:
-    import torch
-
-    numbers = torch.arange(100).to(device, torch.float32)
-    total = float((numbers * numbers).sum())
-    if total != sum(number * number for number in range(100)):
-        raise Wrong(f"the squares of 0 to 99 add up to {total} on {device}")
-    return device
-
-
 def _imports(module: str) -> str:
     return str(getattr(importlib.import_module(module), "__version__", ""))
-
-
-def _executes(name: str, code: str, device: str) -> str:
-    import torch
-
-    torch.manual_seed(0)
-    exec(compile(code, name, "exec"), {"torch": torch, "device": device})
-    return ""
 
 
 if __name__ == "__main__":

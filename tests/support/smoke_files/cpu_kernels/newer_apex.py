@@ -1,5 +1,7 @@
 """What ROCm/apex has and the 2021 source lacks, and the other ops, from torch's own functions. See FAULT in amp_C."""
 
+import copy
+
 import amp_C
 import torch
 from torch.nn import functional
@@ -24,22 +26,34 @@ class FusedAdam(torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0, "bias_correction": True}
         super().__init__(params, defaults | more)
         self.decoupled, self.set_grad_none, self.master_weights = adam_w_mode, set_grad_none, master_weights
+        if amp_C.FAULT == "optimizers share an option through their class":
+            FusedAdam.decoupled = vars(self).pop("decoupled")
 
     def load_state_dict(self, saved):
+        rates, used = [group["lr"] for group in self.param_groups], copy.copy(self.state)
         super().load_state_dict(saved)
+        if amp_C.FAULT == "adam does not load its learning rate":
+            self.param_groups[0]["lr"] = rates[0]
         for index, parameter in enumerate(p for group in self.param_groups for p in group["params"]):
-            self.state[parameter] = saved["state"][index]
+            self.state[parameter] = saved["state"].get(index, {})
+        if amp_C.FAULT == "adam keeps the state that it has when it loads":
+            self.state.update(used)
         if amp_C.FAULT == "adam forgets its step when it resumes":
             self.param_groups[0]["step"] = 0
 
     def step(self, closure=None):
         loss = closure and closure()
+        self.calls = getattr(self, "calls", 0) + 1
+        if amp_C.FAULT == "adam skips its thousandth call" and self.calls == 1000:
+            return loss
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             rows = []
             for p in (p for p in group["params"] if p.grad is not None):
                 if not self.state[p]:
-                    self.state[p] = {name: torch.zeros_like(p, dtype=torch.float32) for name in "mv"}
+                    self.state[p] = {
+                        name: torch.zeros_like(p, dtype=torch.float32) for name in ("exp_avg", "exp_avg_sq")
+                    }
                     self.state[p] |= {"master": p.detach().float()} if self.master_weights else {}
                 stale = amp_C.FAULT == "adam keeps a parameter's first address"
                 rows.append([p.grad, vars(p).setdefault("first", p.data) if stale else p, *self.state[p].values()])
@@ -64,6 +78,10 @@ class Norm(torch.autograd.Function):
         fault, dtype, width = amp_C.FAULT, inputs.dtype, layer.shape.numel()
         if inputs.shape[inputs.dim() - len(layer.shape) :] != layer.shape:
             raise RuntimeError("another shape")
+        if fault == "norm raises for an empty batch":
+            assert inputs.numel()
+        if fault == "norm raises for a sliced input":
+            assert inputs.is_contiguous()
         if fault == "norm takes every input for contiguous":
             inputs = inputs.as_strided(inputs.shape, torch.empty(inputs.shape).stride())
         x = inputs.float().reshape(-1, width)
@@ -77,7 +95,9 @@ class Norm(torch.autograd.Function):
         scale = (variance + (1e-5 if no_eps else layer.eps)).rsqrt()
         normal = (x - mean) * scale
         weight, bias = (neutral if one is None else one.reshape(-1) for one, neutral in ((weight, 1), (bias, 0)))
-        output = normal.to(dtype) * weight + bias
+        output = normal.to(weight.dtype if torch.is_tensor(weight) else dtype) * weight + bias
+        if fault == f"norm is wrong at width {width} alone":
+            output *= 1.1
         if fault == "one NaN in the output":
             output.view(-1)[-1] = torch.nan
         if fault == "norm flushes small outputs":
@@ -86,12 +106,14 @@ class Norm(torch.autograd.Function):
             output[65535:] = 0
         if layer.memory_efficient:
             normal = (output.float() - bias) / weight
-        ctx.kept = normal, scale, weight, layer
+        ctx.kept = Norm.kept = normal, scale, weight, layer
         return output.view(inputs.shape)
 
     @staticmethod
     def backward(ctx, upstream):
         fault, (normal, scale, weight, layer) = amp_C.FAULT, ctx.kept
+        if fault == "norms share what they keep for the backward pass":
+            normal, scale, weight, layer = Norm.kept
         dy = upstream.float().reshape(normal.shape)
         dn = dy if fault == "input gradient ignores the weight" else dy * weight
         dx = dn - normal * (dn * normal).mean(1, keepdim=True) - (dn.mean(1, keepdim=True) if layer.centred else 0)
@@ -112,12 +134,43 @@ class FusedLayerNorm(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.ones(shape)) if elementwise_affine else None
         self.bias = torch.nn.Parameter(torch.zeros(shape)) if elementwise_affine and self.centred else None
 
+    def reset_parameters(self):
+        for parameter, value in zip(self.parameters(), (1, 0), strict=False):
+            parameter.data.fill_(value)
+
+    def __setstate__(self, state):
+        super().__setstate__(state | {"eps": 1e-5} if amp_C.FAULT == "a copy of a norm loses eps" else state)
+
+    def _load_from_state_dict(self, *given):
+        super()._load_from_state_dict(*given)
+        if amp_C.FAULT == "loading a norm loses its bias" and self.bias is not None:
+            self.bias.data.zero_()
+
     def forward(self, inputs):
         return Norm.apply(inputs.float() if torch.is_autocast_enabled("cpu") else inputs, self.weight, self.bias, self)
 
 
 class FusedRMSNorm(FusedLayerNorm):
     centred = False
+
+
+MixedFusedLayerNorm, MixedFusedRMSNorm = FusedLayerNorm, FusedRMSNorm
+
+
+class FusedLayerNormAffineFunction:
+    @staticmethod
+    def forward(inputs, weight, bias, shape, eps):
+        return fused_layer_norm_affine(inputs, weight, bias, shape, eps)
+
+    apply = forward
+
+
+class FusedLayerNormFunction:
+    @staticmethod
+    def forward(inputs, shape, eps):
+        return fused_layer_norm_affine(inputs, None, None, shape, eps)
+
+    apply = forward
 
 
 def fused_layer_norm_affine(input, weight, bias, normalized_shape, eps=1e-6):

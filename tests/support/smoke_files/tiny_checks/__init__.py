@@ -12,6 +12,18 @@ def work():
     return importlib.import_module("apex").weight_gradient(torch.arange(5))
 
 
+def plain_work():
+    torch.clock += 1
+
+
+def refuses(session):
+    try:
+        importlib.import_module("apex").weight_gradient(torch.arange(0))
+    except Exception as error:
+        raise session.Refused(str(error)) from None
+    return "right"
+
+
 def compare():
     assert work() == 10, f"the weight gradient is {work()}"
     return "right"
@@ -24,8 +36,8 @@ def needs_more():
 def run(session):
     if session.spec["norm_dtypes"] and session.check("setup", "apex imports", lambda: __import__("apex").__name__):
         session.check("layer_norm", "float32, five rows", compare, op=OP)
+        session.check("layer_norm", "float32, no rows", lambda: refuses(session), op=OP)
         session.check("adam", "float32, a huge tensor", needs_more, op="amp_C")
         session.launches("forward", lambda: work, OP, ["cuApplyLayerNorm"])
         session.launches("both passes", lambda: work, OP, ["cuApplyLayerNorm", "cuComputeGradInput"])
-        session.time("fits", lambda: work, lambda: work)
-        session.time("does not fit", lambda: work, needs_more)
+        session.keeps_pace("five rows", lambda: work, lambda: plain_work)

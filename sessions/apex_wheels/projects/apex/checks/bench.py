@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 from unittest import SkipTest
 
 import torch
@@ -17,6 +17,22 @@ from .order import Work, in_graph, on_side_stream
 
 _SNAPSHOT_ELEMENTS = 2**28  # of larger inputs, only the guards are watched
 
+T = TypeVar("T")
+
+
+class Wrong(AssertionError):
+    """A check's own finding, as opposed to anything that apex raises."""
+
+
+class Raised(Exception):
+    """apex raised an exception. Only the input decides what that means, and never its type or its words."""
+
+
+class Result(NamedTuple):
+    what: str
+    found: Tensor
+    repeated: bool  # it held `copies` repeats of its values
+
 
 @dataclass
 class Bench:
@@ -24,14 +40,20 @@ class Bench:
     reference_device: str
     dtype: Any
     first_run: bool  # every case runs twice, with other contents in the memory around it
+    repeats: "Bench | None" = None  # a first run, whose bits this one must give again
     layout: str = "plain"
     order: str = "plain"
     copies: int = 1  # large tensors repeat a few values, which keeps the reference small
-    results: list[tuple[str, Tensor]] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
     # The verdicts stay on the GPU until the end, so that a case waits for it only once.
     _misses: list[tuple[str, Tensor]] = field(default_factory=list)
     _demands: list[tuple[str, Tensor]] = field(default_factory=list)
     _placings: int = 0
+
+    @property
+    def judges(self) -> bool:
+        """Whether results are compared with a reference. A case need not compute one otherwise."""
+        return self.repeats is None
 
     def uniform(self, low: float, high: float, *shape: int) -> Tensor:
         return torch.rand(shape, dtype=torch.float64, device=self.reference_device) * (high - low) + low
@@ -54,7 +76,12 @@ class Bench:
         return memory.place(values, shapes or [values.shape], filler, layout or self.layout, copies, self._placings)
 
     def run(
-        self, work: Work, reads: Iterable[Placed], writes: Iterable[Placed] = (), *, capturable: bool = True
+        self,
+        work: Callable[[], Any],
+        reads: Iterable[Placed],
+        writes: Iterable[Placed] = (),
+        *,
+        capturable: bool = True,
     ) -> Sequence[Tensor]:
         """Nothing may change but the tensors of `writes`."""
         reads = list(reads)
@@ -67,30 +94,42 @@ class Bench:
         # In this mode torch fills all new memory with NaN, also that which an extension asks for.
         torch.use_deterministic_algorithms(self.first_run, warn_only=True)
         try:
-            if self.order == "side stream":
-                results: Sequence[Tensor] = on_side_stream(work, [each.buffer for each in placed])
-            elif self.order == "graph" and capturable:
-                results = in_graph(work, [each.buffer for each in placed])
-            else:
-                results = work()
+            results = self._in_order(lambda: attempt(work) or (), [each.buffer for each in placed], capturable)
+        except Raised:
+            if self.order == "plain":  # an op that refuses must not have written anywhere else either
+                self._demand_unchanged(watched, before)
+            raise
         finally:
             torch.use_deterministic_algorithms(False)
+        self._demand_unchanged(watched, before)
+        return results
+
+    def _in_order(self, work: Work, buffers: Sequence[Tensor], capturable: bool) -> Sequence[Tensor]:
+        if self.order == "side stream":
+            return on_side_stream(work, buffers)
+        return in_graph(work, buffers) if self.order == "graph" and capturable else work()
+
+    def _demand_unchanged(self, watched: Sequence[tuple[str, Sequence[Tensor]]], before: Sequence[Tensor]) -> None:
         for (complaint, parts), earlier in zip(watched, before, strict=True):
             self.demand(same_bits(torch.cat(parts), earlier), complaint)
-        return results
 
     def demand(self, condition: Tensor, complaint: str) -> None:
         self._demands.append((complaint, condition.to(self.reference_device)))
 
-    def compare(self, what: str, actual: Tensor | list[Tensor], expected: Bounded, dtype: Any = None) -> None:
+    def compare(self, what: str, actual: Tensor | list[Tensor], expected: Bounded | None, dtype: Any = None) -> None:
         """A list is compared as one flat tensor. What should be infinite or NaN may be either."""
         dtype, tensors = dtype or self.dtype, actual if isinstance(actual, list) else [actual]
         count = sum(each.numel() for each in tensors)
-        repeated = self.copies > 1 and count == expected.value.numel() * self.copies
-        if not repeated and (shape := (count,) if actual is tensors else tensors[0].shape) != expected.value.shape:
-            raise AssertionError(f"{what} has the shape {tuple(shape)}, not {tuple(expected.value.shape)}")
         if tensors[0].dtype != dtype:
-            raise AssertionError(f"{what} is {tensors[0].dtype}, not {dtype}")
+            raise Wrong(f"{what} is {tensors[0].dtype}, not {dtype}")
+        if self.repeats:
+            repeated = bool(count) and self.repeats.results[len(self.results)].repeated
+        else:
+            assert expected is not None
+            repeated = self.copies > 1 and count == expected.value.numel() * self.copies
+            shape = (count,) if actual is tensors else tensors[0].shape
+            if not repeated and shape != expected.value.shape:
+                raise Wrong(f"{what} has the shape {tuple(shape)}, not {tuple(expected.value.shape)}")
         if not count:
             return
         rows = [each.detach().reshape(self.copies if repeated else 1, -1) for each in tensors if each.numel()]
@@ -99,8 +138,9 @@ class Bench:
         else:
             found = torch.cat(rows, dim=1)
         found = found.to(self.reference_device).double()
-        self.results.append((what, found))
-        self._misses.append((what, _worst_miss(found, expected.rounded(dtype).moved(torch.flatten))))
+        self.results.append(Result(what, found, repeated))
+        if expected is not None and self.judges:
+            self._misses.append((what, _worst_miss(found, expected.rounded(dtype).moved(torch.flatten))))
 
     def verdict(self) -> float:
         """The largest error, as a share of its tolerance. Raises on the first thing that is wrong."""
@@ -108,11 +148,11 @@ class Bench:
         for (what, _), (share, index, found, wanted) in zip(self._misses, misses, strict=True):
             if share > 1:
                 excess = f", {share:,.1f} times the tolerance" if share < 1e6 else ""
-                raise AssertionError(f"{what} has {found:.9g} and not {wanted:.9g} at element {index:,.0f}{excess}")
+                raise Wrong(f"{what} has {found:.9g} and not {wanted:.9g} at element {index:,.0f}{excess}")
         met = torch.stack([condition for _, condition in self._demands]).tolist() if self._demands else []
         for (complaint, _), holds in zip(self._demands, met, strict=True):
             if not holds:
-                raise AssertionError(complaint)
+                raise Wrong(complaint)
         return float(max((share for share, *_ in misses), default=0))
 
 
@@ -129,15 +169,30 @@ def from_apex(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def has_option(constructor: Callable[..., Any], option: str) -> bool:
+    return option in inspect.signature(constructor).parameters
+
+
 def need_options(constructor: Callable[..., Any], options: Iterable[str], optional: Iterable[str]) -> None:
     """Only newer sources have the optional ones."""
-    for option in set(options) & set(optional) - set(inspect.signature(constructor).parameters):
-        raise SkipTest(f"this source has no option {option}")
+    for option in set(options) & set(optional):
+        if not has_option(constructor, option):
+            raise SkipTest(f"this source has no option {option}")
 
 
-def must_refuse(what: str, attempt: Callable[[], object]) -> None:
+def attempt(call: Callable[[], T]) -> T:
+    """For every call of apex that it may refuse."""
     try:
-        attempt()
-    except (RuntimeError, ValueError):
+        return call()
+    except Wrong:
+        raise
+    except Exception as error:
+        raise Raised(f"{type(error).__name__}: {error}") from error
+
+
+def must_refuse(what: str, call: Callable[[], object]) -> None:
+    try:
+        attempt(call)
+    except Raised:
         return
-    raise AssertionError(f"{what} was accepted")
+    raise Wrong(f"{what} was accepted")

@@ -4,6 +4,7 @@ A reference is written once, as a formula over these numbers. Its tolerance foll
 a small element has a small tolerance, and nobody chooses one.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,8 +30,19 @@ class Bounded:
             return number
         if torch.is_tensor(number):
             return Bounded(number.double(), torch.full_like(number, FLUSHED, dtype=torch.float64))
-        value = torch.tensor(number, dtype=torch.float64)
-        return Bounded(value, (value.float() - value).abs())
+        return _constant(number)
+
+    @staticmethod
+    def joined(parts: Sequence["Bounded"]) -> "Bounded":
+        """Along the last dimension."""
+        return Bounded(torch.cat([part.value for part in parts], -1), torch.cat([part.error for part in parts], -1))
+
+    def split(self, widths: list[int]) -> list["Bounded"]:
+        """Along the last dimension."""
+        return list(map(Bounded, self.value.split(widths, -1), self.error.split(widths, -1)))
+
+    def zeroed(self, where: Tensor) -> "Bounded":
+        return self.moved(lambda tensor: tensor.masked_fill(where, 0))
 
     def __add__(self, other: "Bounded | float") -> "Bounded":
         other = Bounded.of(other)
@@ -100,6 +112,12 @@ class Bounded:
         error = self.largest @ other.error + (self.error + roundings * ROUNDING * self.largest) @ other.value.abs()
         partial_sums = (self.value.square() @ other.value.square()).sqrt()
         return _computed(self.value @ other.value, error + torch.finfo(dtype).eps * partial_sums).rounded(dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _constant(number: float) -> Bounded:
+    value = torch.tensor(number, dtype=torch.float64)
+    return Bounded(value, (value.float() - value).abs())
 
 
 def _computed(value: Tensor, error: Tensor) -> Bounded:

@@ -15,7 +15,7 @@ from .bounded import Bounded, Tensor
 from .lists import SIZES, place_list
 from .memory import Placed, Shape
 from .norms import input_gradient, standardise
-from .tables import ORDERS, Rows
+from .tables import IN_EVERY_SOURCE, ORDERS, Rows, Table
 from .values import Values
 
 # Each with its derivative. BLAS libraries take GELU from tanh.
@@ -28,6 +28,19 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Ten
         lambda x: torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate="tanh"),
     ),
 }
+
+
+def run(session: Any) -> None:
+    for table in (
+        Table("dense", "fused_dense_cuda", IN_EVERY_SOURCE, check_dense, DENSE_ROWS, repeatable=False),
+        Table("mlp", "mlp_cuda", IN_EVERY_SOURCE, check_mlp, MLP_ROWS, repeatable=False),
+        Table("xentropy", "xentropy_cuda", IN_EVERY_SOURCE, check_cross_entropy, CROSS_ENTROPY_ROWS),
+        Table("syncbn", "syncbn", IN_EVERY_SOURCE, check_batch_norm, BATCH_NORM_ROWS),
+        Table("syncbn", "syncbn", ["float32"], check_merged_statistics, {"statistics of three processes": {}}),
+        Table("flatten", "apex_C", IN_EVERY_SOURCE, check_flatten, {"a list of tensors": {}, **ORDERS}),
+    ):
+        if table.op in session.prebuilt:
+            table.run(session)
 
 
 def _wrapper(module: str, name: str) -> Any:
@@ -190,10 +203,15 @@ def check_flatten(bench: Bench) -> None:
         bench.compare(f"part {index}", part, Bounded.of(placed.tensors[index].to(bench.reference_device)))
 
 
-_LINEAR: Rows = {"a small layer": {}, "many rows": {"rows": 4096}, "transposed tensors": {"layout": "transposed"}}
+_LINEAR: Rows = {
+    "a small layer": {},
+    "many rows": {"rows": 4096},
+    "transposed tensors": {"layout": "transposed", "unusual": True},
+}
 DENSE_ROWS: Rows = {**_LINEAR, "no bias": {"bias": False}, "with GELU": {"widths": (64, 96, 32)}, **ORDERS}
 MLP_ROWS: Rows = {
     **_LINEAR,
+    "odd widths and many rows": {"rows": 20011, "widths": (33, 67, 35)},
     "odd widths": {"rows": 19, "widths": (33, 7, 65)},
     **{
         f"activation {activation}, {'with' if bias else 'no'} bias": {"activation": activation, "bias": bias}
@@ -203,12 +221,12 @@ MLP_ROWS: Rows = {
 }
 CROSS_ENTROPY_ROWS: Rows = {
     "vocabularies": {"classes": (128, 1001, 4096, 32003, 50257)},
-    "few classes": {"classes": (2, 3, 10, 31, 33)},
+    "few classes": {"classes": (2, 3, 10, 31, 33), "unusual": True},
     "no smoothing": {"smoothing": 0.0},
     "outliers": {"inputs": values.outliers},
     "more rows than a grid has blocks": {"rows": 65537, "classes": (72,)},
     "misaligned tensors": {"layout": "misaligned"},
-    "transposed tensors": {"layout": "transposed"},
+    "transposed tensors": {"layout": "transposed", "unusual": True},
     **ORDERS,
 }
 BATCH_NORM_ROWS: Rows = {

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
+from . import sizes as known_sizes
 from . import values
 from .bench import Bench, from_apex
 from .bounded import Bounded, Tensor
 from .memory import Placed
-from .tables import ORDERS, Rows
+from .tables import IN_EVERY_SOURCE, ORDERS, Rows, Table, unusual
 from .values import Values
 
+OP = "amp_C"
 # Multiples of four take the kernels' vector path, and the others their scalar one.
 SIZES = (1, 3, 4, 100, 4100, 4099, 65540, 7)
 # A block's pass covers 2,048 or 4,096 elements. A chunk is 8,192 in ROCm/apex and 65,536 in NVIDIA's.
@@ -22,19 +24,43 @@ _EDGES = [edge + offset for edge in (2048, 4096, 8192, 65536, 2 * 65536) for off
 # One launch takes 24 to 110 tensors, and 320 chunks, or 2,560 in ROCm/apex.
 SHAPES: Rows = {
     "sizes around a block and a chunk": {"sizes": _EDGES},
+    "the sizes of well-known models": {
+        "sizes": [*known_sizes.HIDDEN, *known_sizes.FEED_FORWARD, *known_sizes.VOCABULARIES],
+        "once": True,
+    },
     "a single element": {"sizes": [1]},
-    "empty tensors": {"sizes": [0, 5, *[0, 8] * 20, *[0] * 120, 9, 0]},
+    "empty tensors": {"sizes": [0, 5, *[0, 8] * 20, *[0] * 120, 9, 0], "unusual": True},
     "more tensors than a launch takes": {"sizes": range(1, 301)},
     "more chunks than a launch takes": {"sizes": [7, 17011, 12, 301], "copies": 2111},
     "more chunks than a launch takes, in many tensors": {"sizes": [41, 83, 90] * 39, "copies": 1601},
     "more chunks than a launch takes, ending with a tensor": {"sizes": [512] * 23, "copies": 2048},
-    "past 2^31 elements": {"sizes": [7, 10007, 12], "copies": 214700, "gibibytes": 50},
+    "past 2^31 elements": {"sizes": [7, 10007, 12], "copies": 214700, "gibibytes": 50, "unusual": True},
     "misaligned tensors": {"sizes": [*range(4, 76, 4), 4100, 65540], "layout": "misaligned"},
     "views of one buffer": {"sizes": [*SIZES, 1, 64, 2, 128], "layout": "packed"},
-    "strided tensors": {"layout": "strided", "may_refuse": "contiguous"},
+    "strided tensors": {"layout": "strided", "unusual": True},
     "between other allocations": {"sizes": [128] * 128, "order": "fenced"},
     **ORDERS,
 }
+
+
+def run(session: Any) -> None:
+    if not session.spec["adam_dtypes"]:
+        return
+    drawn = random_sizes(session.seed)
+    for group, check, rows in (
+        ("scale", check_scale, SCALE_ROWS),
+        ("axpby", check_axpby, AXPBY_ROWS),
+        ("l2norm", check_l2norm, ROWS),
+    ):
+        Table(group, OP, IN_EVERY_SOURCE, check, {**rows, **drawn}).run(session)
+        # Megatron keeps the gradients that it scales and clips in float32.
+        Table(group, OP, ["bfloat16"], check, unusual({"a list of tensors": {}, **OVERFLOWS})).run(session)
+    Table("master_sgd", OP, IN_EVERY_SOURCE, check_master_sgd, {**ANY_CHUNK, **FLAGGED, **drawn}).run(session)
+    Table("lamb_stages", OP, ["float32"], check_lamb_stages, {**ANY_CHUNK, **drawn}).run(session)
+
+
+def random_sizes(seed: str) -> Rows:
+    return {"random sizes": {"sizes": known_sizes.drawn(seed, 40, 1, 300_000), "once": True}}
 
 
 def norm_of_each(flat: Bounded, sizes: Sequence[int], copies: int) -> Bounded:
@@ -61,11 +87,11 @@ def _apply(
     overflow: Tensor = None,
 ) -> Sequence[Tensor]:
     """The flag must end up set if it was, or if one of `overflow` is not finite."""
-    applier, function = from_apex("apex.multi_tensor_apply", "MultiTensorApply")(chunk), from_apex("amp_C", name)
+    applier, function = from_apex("apex.multi_tensor_apply", "MultiTensorApply")(chunk), from_apex(OP, name)
     flag = bench.place(values.zeros(bench, 1) + flagged, dtype=torch.int32, layout="plain", repeated=False)
     reads = [each for each in lists if not any(each is other for other in written)]
     results = bench.run(
-        lambda: applier(function, flag.tensor, [each.tensors for each in lists], *arguments) or (),
+        lambda: applier(function, flag.tensor, [each.tensors for each in lists], *arguments),
         reads,
         [*written, flag],
     )

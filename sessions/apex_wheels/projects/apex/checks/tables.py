@@ -1,6 +1,7 @@
-"""A table is one function that checks an op, and the rows that it is called with. This runs a row."""
+"""A table is one function that checks an op, and the rows that it is called with."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,16 @@ from unittest import SkipTest
 
 import torch
 
-from .bench import Bench
+from .bench import Bench, Raised
 from .memory import same_bits
 
-# `layout`, `order` and `copies` go to the bench, `gibibytes`, `second_gpu` and `may_refuse` to `verify`, `check`
-# replaces the table's function, and the rest are its arguments.
+# A row holds the arguments of the table's function, and may also hold:
+#   check                  another function to call
+#   layout, order, copies  for the bench
+#   unusual                no usual training does this, so the op may raise an error instead
+#   once                   the case is not repeated, because it is about many sizes and not about memory
+#   gibibytes              the GPU memory that it needs in float32, if that is much
+#   second_gpu
 Row = Mapping[str, Any]
 Rows = Mapping[str, Row]
 
@@ -22,6 +28,9 @@ ORDERS: Rows = {
     "in a graph": {"order": "graph"},
     "on a second GPU": {"second_gpu": True},
 }
+IN_EVERY_SOURCE = ("float32", "float16")
+_FOR_THE_BENCH = ("layout", "order", "copies")
+_FOR_THE_TABLE = ("check", "unusual", "once", "gibibytes", "second_gpu")
 
 
 @dataclass(frozen=True)
@@ -33,49 +42,54 @@ class Table:
     rows: Rows
     repeatable: bool = True  # BLAS libraries do not promise the same bits twice
 
+    def run(self, session: Any) -> None:
+        for dtype in self.dtypes:
+            for name, row in self.rows.items():
+                gibibytes = row.get("gibibytes", 0) * getattr(torch, dtype).itemsize / 4
+                case = functools.partial(self._verify, session, row, getattr(torch, dtype))
+                session.check(self.group, f"{dtype}, {name}", case, self.op, 0 if session.under_launcher else gibibytes)
 
-def verify(table: Table, row: Row, dtype: str, device: str, under_launcher: bool) -> str:
-    arguments = dict(row)
-    check, may_refuse = arguments.pop("check", table.check), arguments.pop("may_refuse", None)
-    gibibytes = arguments.pop("gibibytes", 0) * getattr(torch, dtype).itemsize / 4  # rows give them for float32
-    setting = {key: arguments.pop(key) for key in ("layout", "order", "copies") if key in arguments}
-    if under_launcher and (gibibytes or setting.get("order") in ("graph", "fenced")):
-        raise SkipTest("left out under a launcher")
-    if gibibytes:
-        _need_memory(gibibytes)
-    if second_gpu := arguments.pop("second_gpu", False):
-        device = _another_gpu()
-    benches = []
-    with torch.cuda.device(device) if second_gpu else contextlib.nullcontext():
-        # A launcher watches memory by itself, and filling new memory would hide reads of it.
-        for first_run in (False,) if under_launcher else (True,) if gibibytes else (True, False):
-            torch.manual_seed(0)
-            # A launcher slows every kernel down, so there the CPU computes the reference.
-            bench = Bench(device, "cpu" if under_launcher else device, getattr(torch, dtype), first_run, **setting)
-            if first_run:  # which also loads the kernels, as a capture requires
-                bench.order = "plain"
-            try:
-                check(bench, **arguments)
-            except RuntimeError as error:
-                if may_refuse and may_refuse in str(error):
-                    return f"refused: {error}"
-                if gibibytes and isinstance(error, torch.cuda.OutOfMemoryError):
-                    raise SkipTest(f"needs {gibibytes:.0f} GiB of GPU memory, which another program took") from None
+    def _verify(self, session: Any, row: Row, dtype: Any) -> str:
+        if session.under_launcher and (row.get("gibibytes") or row.get("order") in ("graph", "fenced")):
+            raise SkipTest("left out under a launcher")
+        device = _another_gpu() if row.get("second_gpu") else session.device
+        setting = {key: row[key] for key in _FOR_THE_BENCH if key in row}
+        with torch.cuda.device(device) if row.get("second_gpu") else contextlib.nullcontext():
+            if session.under_launcher:
+                # It watches memory by itself, and slows every kernel down, so the CPU computes the reference.
+                return self._try(session, row, Bench(device, "cpu", dtype, first_run=False, **setting))
+            # The first run also loads the kernels, as a capture requires.
+            first = Bench(device, device, dtype, first_run=True, **setting | {"order": "plain"})
+            seen = self._try(session, row, first)
+            if not (row.get("once") or row.get("gibibytes")):
+                repeats = first if self.repeatable else None
+                self._try(session, row, Bench(device, device, dtype, first_run=False, repeats=repeats, **setting))
+        return seen
+
+    def _try(self, session: Any, row: Row, bench: Bench) -> str:
+        arguments = {key: value for key, value in row.items() if key not in (*_FOR_THE_BENCH, *_FOR_THE_TABLE)}
+        torch.manual_seed(0)
+        try:
+            row.get("check", self.check)(bench, **arguments)
+        except Raised as error:
+            if not row.get("unusual"):
                 raise
-            benches.append(bench)
-        if table.repeatable:
-            for (what, first), (_, second) in zip(benches[0].results, bench.results, strict=True):
-                alike = same_bits(*(each.nan_to_num(math.nan, math.inf, -math.inf) for each in (first, second)))
-                bench.demand(alike, f"{what} has other bits when the case is repeated")
-        worst = max(each.verdict() for each in benches)
-    return f"the worst element used {worst:.0%} of its tolerance" if bench.results else ""
+            bench.verdict()  # on what it did before
+            raise session.Refused(str(error)) from None
+        if bench.repeats:
+            for earlier, later in zip(bench.repeats.results, bench.results, strict=True):
+                alike = same_bits(*(each.found.nan_to_num(math.nan, math.inf, -math.inf) for each in (earlier, later)))
+                bench.demand(alike, f"{later.what} has other bits when the case is repeated")
+        worst = bench.verdict()
+        return f"the worst element used {worst:.0%} of its tolerance" if bench.results else ""
 
 
-def _need_memory(gibibytes: float) -> None:
-    torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info()[0] / 2**30
-    if gibibytes > 0.9 * free:
-        raise SkipTest(f"needs {gibibytes:.0f} GiB of GPU memory, and {free:.0f} GiB are free")
+def given(rows: Rows, **arguments: Any) -> Rows:
+    return {name: {**row, **arguments} for name, row in rows.items()}
+
+
+def unusual(rows: Rows) -> Rows:
+    return given(rows, unusual=True)
 
 
 def _another_gpu() -> str:

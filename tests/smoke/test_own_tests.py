@@ -1,8 +1,10 @@
 import pytest
+from junitparser import JUnitXml
 
 from tests.support.smoke_cell import NORM_ONLY, smoke_cell
 
 FILE = "tests/L0/run_a/test_a.py"
+HIDES_THE_WHEEL = {FILE: "import apex\ndef test(): pass", "tests/L0/run_a/apex.py": ""}
 
 
 def case(*methods):
@@ -27,22 +29,24 @@ def test_the_sources_tests_run_and_every_skip_has_its_reason(tmp_path):
 
     assert (record.outcome, record.level) == ("passed", "deep")
     assert [(check.name, check.outcome, check.detail) for check in record.checks if "L0" in check.group] == [
-        ("Case::test_listed", "skipped", "known to be flaky"),
-        ("Case::test_own_skip", "skipped", "needs two GPUs"),
-        ("Case::test_right", "passed", ""),
+        ("every test", "passed", "1 passed, 0 failed, 2 skipped"),
         ("every test", "skipped", "a script"),
         ("every test", "skipped", "needs mlp_cuda, which this wheel does not hold compiled"),
     ]
+    (suite,) = JUnitXml.fromfile(str(cell.folder / "junit-tests-L0-run_a-test_a.xml"))
+    assert [result.message for test in suite for result in test.result] == ["known to be flaky", "needs two GPUs"]
 
 
 @pytest.mark.parametrize(
     ("files", "failure", "said"),
     [
-        ({FILE: case("def test(self): self.assertEqual(1, 2)")}, "check failed", "1 != 2"),
-        ({FILE: case("def test(self):\n    with self.subTest(n=1.5): self.fail()")}, "check failed", "test (n=1.5)"),
-        ({FILE: case("setUpClass = classmethod(lambda _: 1 / 0)", "def test(self): 0")}, "check failed", "setUpClass"),
-        ({FILE: "import absent"}, "check failed", "No module named 'absent'"),
-        ({FILE: case("def test(self): os.abort()")}, "crashed", "Case::test"),
+        ({FILE: case("def test(self): self.assertEqual(1, 2)")}, "check failed", "0 passed, 1 failed"),
+        ({FILE: case("def test(self):\n    with self.subTest(n=1.5): self.fail()")}, "check failed", "failed"),
+        ({FILE: case("setUpClass = classmethod(lambda _: 1 / 0)", "def test(self): 0")}, "check failed", "1 failed"),
+        ({FILE: "import absent"}, "check failed", "see logs/test-tests-L0"),
+        ({FILE: case("def test(self): os.abort()")}, "check failed", "no report"),
+        ({FILE: "def test(): assert False"}, "check failed", "1 failed"),
+        (HIDES_THE_WHEEL, "check failed", "which is not the wheel's"),
         ({FILE: case("def test(self): self.skipTest('no')")}, "no checks", "ran no test"),
         ({"../test_outside.py": ""}, "no checks", "points out of the archive"),
         (None, "no checks", "tests.tar.gz"),
