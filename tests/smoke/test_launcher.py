@@ -94,7 +94,7 @@ def test_a_pass_under_a_launcher_neither_erases_a_pass_nor_lifts_a_failure(tmp_p
     real = cell.run()
     assert under(cell, CLEAN).outcome == "passed"
     assert standing(cell) == SmokeRecord.read(cell.folder / SMOKE_NAME) == real
-    assert [SmokeRecord.read(path).under for path in sorted(cell.folder.glob("verdicts/*"))] == [None, CLEAN]
+    assert {test.under for test in Verdicts(cell.folder).tests_of(real.wheel_sha256).values()} == {None, CLEAN}
 
     failure = under(cell, "false")
     under(cell, CLEAN)
@@ -104,8 +104,10 @@ def test_a_pass_under_a_launcher_neither_erases_a_pass_nor_lifts_a_failure(tmp_p
 
 def test_what_only_a_launcher_can_see_outlives_a_plain_pass(tmp_path):
     cell = smoke_cell(tmp_path)
-    failure = under(cell, FINDS_ERRORS)
-    for afterwards in (cell.run, lambda: under(cell, CLEAN)):
+    sanitizer = ending(f'[ -e {tmp_path}/clean ] || echo "========= ERROR SUMMARY: 3 errors"')
+    failure = under(cell, sanitizer)
+    (tmp_path / "clean").touch()
+    for afterwards in (cell.run, lambda: under(cell, sanitizer)):
         assert afterwards().outcome == "passed"
         assert standing(cell) == SmokeRecord.read(cell.folder / SMOKE_NAME) == failure
     assert cell.run() == standing(cell)

@@ -41,7 +41,7 @@ def test_the_sources_tests_run_and_every_skip_has_its_reason(tmp_path):
     ("files", "failure", "said"),
     [
         ({FILE: case("def test(self): self.assertEqual(1, 2)")}, "check failed", "0 passed, 1 failed"),
-        ({FILE: case("def test(self):\n    with self.subTest(n=1.5): self.fail()")}, "check failed", "failed"),
+        ({FILE: case("def test(self):\n    with self.subTest(n=1.5): self.fail()")}, "check failed", "1 failed"),
         ({FILE: case("setUpClass = classmethod(lambda _: 1 / 0)", "def test(self): 0")}, "check failed", "1 failed"),
         ({FILE: "import absent"}, "check failed", "see logs/test-tests-L0"),
         ({FILE: case("def test(self): os.abort()")}, "check failed", "no report"),

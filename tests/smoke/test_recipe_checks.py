@@ -23,7 +23,7 @@ FAILING = {
 }
 PASSING = {
     "called": "calls = []\ndef test_x(): calls.append(1); assert len(calls) == 1\ntest_x()",
-    "sound": "def helper(x): return x\ndef unused(y): return y\ndef test_x(torch): assert helper(torch.arange(3)).any()",
+    "sound": "def helper(x): return x\ndef idle(y): return y\ndef test_x(torch): assert helper(torch.arange(3)).any()",
 }
 
 

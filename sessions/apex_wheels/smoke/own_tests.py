@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 MAX_UNPACKED_BYTES = 2**30
 MAX_ENTRIES = 100_000
 _FAILURES_NAMED = 5
+_NOTHING_COLLECTED = 5  # pytest's exit code
 
 
 @dataclass(frozen=True)
@@ -131,10 +132,10 @@ def _run(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[CheckO
     if failed:
         names = ", ".join(str(case.name) for case in failed[:_FAILURES_NAMED])
         return "failed", f"{detail}: {names[:500]}; see logs/{log.name}"
+    if result.returncode not in (0, _NOTHING_COLLECTED):
+        return "failed", f"{detail}, but the run ended with exit code {result.returncode}:\n{result.tail(2)}"
     if not count["passed"]:
         return "failed" if file.listed else "skipped", f"no test ran ({detail})"
-    if not result.ok:
-        return "failed", f"{detail}, but the run ended with exit code {result.returncode}:\n{result.tail(2)}"
     return "passed", detail
 
 
