@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sysconfig
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,13 @@ before = dict(os.environ)
 import mlp_cuda
 assert mlp_cuda.launch and dict(os.environ) == before and not torch.cuda.is_initialized()
 print(json.dumps(torch.utils.cpp_extension.calls))
+"""
+UNPACK_WITHOUT_A_LOCK = """
+import os, time
+os.chdir(os.path.dirname(os.path.dirname(__file__)))
+if os.path.exists("packed"):
+    time.sleep(0.5)
+    os.rename("packed", "_rocm_sdk_devel")
 """
 
 
@@ -231,6 +239,52 @@ def test_a_jit_op_says_what_it_needs(user):
     assert user.run(COMPILE, fails=True).endswith(sentence)
     user.install_build_tools()
     assert user.run(COMPILE, fails=True, CXX="absent++").endswith(sentence)
+
+
+def test_a_probe_for_an_op_that_cannot_be_compiled_fails_at_the_import(user):
+    user.install_apex("jit")
+    own_probe = "try:\n    import mlp_cuda\nexcept ImportError:\n    mlp_cuda = None\n"
+    write_files(user.site, {"apex/__init__.py": "from . import a, b", "apex/a.py": own_probe})
+    write_files(user.site, {"apex/b.py": "import apex_C"})  # `import apex` cannot do without this one
+    assert user.run("import apex, amp_C; print(apex.a.mlp_cuda, amp_C.launch())") == "None 42"
+    for code in ("import mlp_cuda", "import apex, mlp_cuda", "import apex_C", "import apex; apex.b.apex_C.launch"):
+        assert "on first use, which needs" in user.run(code, fails=True)
+    user.install_build_tools()
+    assert user.run("import mlp_cuda, sys; print('torch.utils.cpp_extension' in sys.modules)") == "False"
+
+
+@pytest.mark.parametrize("flaw", ["no hipBLAS", "another release"])
+def test_an_sdk_that_cannot_serve_this_torch_is_passed_over(user, flaw):
+    user.install_apex("jit")
+    user.install_build_tools(sdk=False)
+    version = "#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR {}\n#define HIP_VERSION_PATCH 1\n"
+    header = {"other/include/hip/hip_version.h": version.format(2 if flaw == "no hipBLAS" else 12)}
+    write_files(user.root, sdk_files(prefix="other/") | header)
+    if flaw == "no hipBLAS":
+        (user.root / "other/include/hipblas/hipblas.h").unlink()
+    home = str(user.root / "other")
+    assert "which needs" in user.run("import mlp_cuda", fails=True, ROCM_HOME=home)
+    user.install_build_tools()
+    write_files(user.site, {"_rocm_sdk_devel/include/hip/hip_version.h": version.format(2)})
+    assert json.loads(user.run(COMPILE, ROCM_HOME=home))[0]["sdk"] == str(user.site / "_rocm_sdk_devel")
+
+
+def test_ranks_that_start_together_unpack_pips_sdk_once(user):
+    user.install_apex("jit")
+    user.install_build_tools()
+    (user.site / "_rocm_sdk_devel").rename(user.site / "packed")
+    write_files(user.site, {"rocm_sdk/__main__.py": UNPACK_WITHOUT_A_LOCK + ROCM_SDK})
+    find = "from _apex_runtime import sdk; print(sdk.find('7.2'))"
+    with ThreadPoolExecutor(4) as ranks:
+        assert set(ranks.map(user.run, [find] * 4)) == {str(user.site / "_rocm_sdk_devel")}
+
+
+def test_a_builders_own_targets_do_not_replace_the_wheels(user):
+    user.install_apex("jit")
+    user.install_build_tools()
+    as_swiglu = "import apex.op_builder as ops; ops.MlpBuilder.nvcc_args = lambda _: ['--offload-arch=gfx906', '-O3']"
+    (call,) = json.loads(user.run(as_swiglu + COMPILE))
+    assert (call["device"], call["targets"]) == (["-O3"], "gfx942")
 
 
 def test_a_reworded_comment_changes_no_shipped_byte(tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from apex_wheels.projects.apex import ops
 from apex_wheels.projects.apex.installed import InstalledApex
-from apex_wheels.projects.apex.runtime import JIT_NEEDS, add_runtime
+from apex_wheels.projects.apex.runtime import JIT_NEEDS, add_runtime, runtime_files
 from apex_wheels.projects.base import Project, UnpackedWheel, WheelContents, WheelOps
 from apex_wheels.system.findings import Findings
 from apex_wheels.system.interpreters import Interpreter
@@ -27,8 +27,11 @@ class Apex(Project):
     def installed_in(self, python: Interpreter) -> InstalledApex:
         return InstalledApex(python, self.name)
 
-    def finish_wheel(self, wheel: UnpackedWheel) -> None:
-        add_runtime(wheel)
+    def finish_wheel(self, wheel: UnpackedWheel) -> dict[str, str]:
+        return add_runtime(wheel)
+
+    def added_code(self) -> dict[str, str]:
+        return runtime_files()
 
     def shipped_sources(self, tree: Path) -> Sequence[str]:
         if not (tree / "op_builder" / "all_ops.py").is_file():

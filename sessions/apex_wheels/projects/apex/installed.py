@@ -8,6 +8,7 @@ from pathlib import Path
 
 from apex_wheels.projects.apex.ops import INFO_FILE
 from apex_wheels.projects.apex.runtime import JIT_NEEDS, RUNTIME
+from apex_wheels.projects.apex.standalone.runtime import sdk
 from apex_wheels.projects.installed import Installed
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.toolchains.rocm import Rocm
@@ -62,20 +63,16 @@ class InstalledApex(Installed):
 
     def _lacks_to_compile(self) -> Iterator[str]:
         homes = self._rocm_homes() or [Rocm.standard_home]
+        hip = (self.python.torch and self.python.torch.hip) or ""
         if RUNTIME in self.modules:  # it searches further than torch does
-            has_sdk = self.python.installed("rocm-sdk-devel") or any(map(_has_hipcc, homes))
+            has_sdk = self.python.installed("rocm-sdk-devel") or any(sdk.suits(home, hip) for home in homes)
         else:
-            has_sdk = _has_hipcc(homes[0])
+            has_sdk = sdk.suits(homes[0], hip)
         if not has_sdk:
-            yield f"hipcc and the HIP headers in {homes[0]}"
+            yield f"hipcc and the headers of torch's HIP and hipBLAS in {homes[0]}"
         if not self._program("ninja"):
             yield "ninja"
         if not self._program((os.environ.get("CXX", "").split() or ["c++"])[0]):
             yield "g++"
         if not self.python.has_headers:
             yield "Python's headers"
-
-
-def _has_hipcc(home: Path) -> bool:
-    """torch calls no other compiler for an op that it compiles."""
-    return Rocm().is_sdk(home) and (home / "bin" / "hipcc").is_file()

@@ -43,9 +43,15 @@ def check_ops(wheel: WheelContents, declared: WheelOps | None, findings: Finding
 
 
 def _installed_ops(wheel: WheelContents, problems: list[str]) -> dict[str, bool]:
-    if INFO_FILE not in wheel.sizes:
-        return {}
-    for statement in _parse(wheel, INFO_FILE).body:
+    installed = installed_ops(_parse(wheel, INFO_FILE)) if INFO_FILE in wheel.sizes else {}
+    if installed is None:
+        problems.append(f"{INFO_FILE} has no readable installed_ops.")
+    return installed or {}
+
+
+def installed_ops(info: ast.Module) -> dict[str, bool] | None:
+    """Whether each op is prebuilt."""
+    for statement in info.body:
         match statement:
             case ast.Assign(targets=[ast.Name(id="installed_ops")], value=ast.Dict(keys=keys, values=values)):
                 pairs = [
@@ -55,8 +61,7 @@ def _installed_ops(wheel: WheelContents, problems: list[str]) -> dict[str, bool]
                 ]
                 if len(pairs) == len(keys):
                     return {str(name): bool(built) for name, built in pairs}
-    problems.append(f"{INFO_FILE} has no readable installed_ops.")
-    return {}
+    return None
 
 
 def _installed_op_problems(installed: dict[str, bool], ops: WheelOps) -> list[str]:

@@ -13,12 +13,14 @@ def select_ops(plan: Any) -> None:
         return
     builders = importlib.import_module("op_builder.all_ops").ALL_OPS
     wants_all = "all" in map(str.lower, plan.request["ops"])
-    compatible = [name for name, builder in builders.items() if wants_all and builder.is_compatible()]
-    chosen = plan.choose(builders, compatible, plan.request["default_ops"])
+    optional = [name for name in plan.request.get("optional_ops", ()) if name in builders]
+    asked = list(builders) if wants_all else optional
+    unsuited = sorted(name for name in asked if not builders[name].is_compatible())
+    default = [*plan.request["default_ops"], *(name for name in optional if name not in unsuited)]
+    chosen = plan.choose(builders, [name for name in builders if name not in unsuited], default)
     for name in chosen:
         if name not in builders or not builders[name].is_compatible():
             plan.declare(failure=f"The op {name} is missing from this tree, or says that it is not compatible.")
             sys.exit(1)
         os.environ[builders[name].BUILD_VAR] = "1"
-    unsuited = sorted(set(builders) - set(compatible)) if wants_all else []
     plan.declare(style="jit", prebuilt=chosen, jit=sorted(set(builders) - set(chosen)), incompatible=unsuited)

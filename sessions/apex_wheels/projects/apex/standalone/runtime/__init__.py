@@ -1,8 +1,8 @@
-"""Ships in every apex wheel as `_apex_runtime`, and explains a wheel that does not fit its torch or its GPU.
+"""Ships in every apex wheel as `_apex_runtime`, mends known faults, and explains a wheel that does not fit.
 
 Python prefers a package to a module of the same name. So the build puts a two-line package, such as `amp_C/`, beside
 each module that needs help. It calls this code, which loads the real module in its place. No file of apex is edited,
-and nothing runs until an op is imported.
+and nothing runs until such a module is imported.
 """
 
 import contextlib
@@ -44,6 +44,16 @@ def load_library(package: str, file_name: str, *, has_kernels: bool) -> None:
         library = load_in_place(package, file_name)
     if has_kernels:
         check_gpu_at_first_call(library)
+    mend(package.rpartition(".")[2], library)
+
+
+def load_module(package: str, file_name: str) -> None:
+    mend(package, load_in_place(package, file_name))
+
+
+def mend(name: str, module: ModuleType) -> None:
+    if name in built()["mends"]:
+        importlib.import_module(".mends", __name__).apply(name, module)
 
 
 def lazily(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:

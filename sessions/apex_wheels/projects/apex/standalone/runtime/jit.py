@@ -3,25 +3,20 @@
 import contextlib
 import functools
 import importlib
-import importlib.util
-import io
 import os
 import re
-import runpy
-import shutil
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from . import built, check_gpu_at_first_call, load_in_place, paired_torch
+from . import built, check_gpu_at_first_call, load_in_place, mend, paired_torch, sdk, shims
 
 _DISTUTILS = ("distutils", "distutils.ccompiler", "distutils.errors", "distutils.log", "distutils.sysconfig")
 _WAVEFRONT = "-DROCM_WAVEFRONT_SIZE="
+_OWN_TARGETS = ("--offload-arch=", "--amdgpu-target=")
 _compiled: dict[str, ModuleType] = {}
 _one_at_a_time = threading.RLock()  # compiling changes os.environ
 
@@ -63,6 +58,7 @@ def _correct(builder_class: Any) -> None:
                 with paired_torch(), _ready_to_compile(builder.name):
                     builder_class._is_rocm_pytorch = None  # it may remember an answer from before the SDK was found
                     _compiled[builder.name] = upstream_load(builder, *arguments, **options)
+                mend(builder.name, _compiled[builder.name])
             return _compiled[builder.name]
 
     builder_class.load = load
@@ -71,18 +67,15 @@ def _correct(builder_class: Any) -> None:
 @contextlib.contextmanager
 def _ready_to_compile(op: str) -> Iterator[None]:
     """Lead torch to the SDK and to ninja, and leave the user's variables as they were."""
-    sdk = _find_sdk() if importlib.util.find_spec("setuptools") else None
-    path = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])  # an environment may not be activated
-    compiler = (os.environ.get("CXX", "").split() or ["c++"])[0]
-    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
-    if not (sdk and has_headers and shutil.which(compiler, path=path) and shutil.which("ninja", path=path)):
-        raise ImportError(f"This apex wheel compiles {op} on first use, which needs {built()['jit_needs']}.")
-    variables = {"PATH": path, "ROCM_HOME": str(sdk), "ROCM_PATH": str(sdk)}
-    if (bitcode := sdk / "lib" / "llvm" / "amdgcn" / "bitcode").is_dir():
+    home = sdk.find(built()["platform_version"]) if shims.has_build_tools() else None
+    if not home:
+        raise shims.cannot_compile(op)
+    variables = {"PATH": shims.search_path(), "ROCM_HOME": str(home), "ROCM_PATH": str(home)}
+    if (bitcode := home / "lib" / "llvm" / "amdgcn" / "bitcode").is_dir():
         variables["HIP_DEVICE_LIB_PATH"] = str(bitcode)
     extensions = importlib.import_module("torch.utils.cpp_extension")
     # torch settles these when the module is first imported, which may have been long ago.
-    settled: dict[str, Any] = {"ROCM_HOME": str(sdk), "HIP_HOME": str(sdk / "hip"), "IS_HIP_EXTENSION": True}
+    settled: dict[str, Any] = {"ROCM_HOME": str(home), "HIP_HOME": str(home / "hip"), "IS_HIP_EXTENSION": True}
     load = functools.partial(_compile, extensions.load, os.environ.get("PYTORCH_ROCM_ARCH", ""))
     before = dict(os.environ)
     os.environ.update(variables)
@@ -93,30 +86,6 @@ def _ready_to_compile(op: str) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-def _find_sdk() -> Path | None:
-    """torch's own search accepts any folder, and does not know where pip puts the SDK's headers."""
-
-    def candidates() -> Iterator[str | None]:
-        yield from (os.environ.get("ROCM_HOME"), os.environ.get("ROCM_PATH"))
-        yield _pip_sdk()
-        yield importlib.import_module("torch.utils.cpp_extension").ROCM_HOME
-        yield "/opt/rocm"
-
-    for home in map(Path, filter(None, candidates())):
-        if (home / "bin" / "hipcc").is_file() and (home / "include" / "hip" / "hip_runtime.h").is_file():
-            return home
-    return None
-
-
-def _pip_sdk() -> str:
-    """What `python -m rocm_sdk path --root` prints. It unpacks the SDK the first time, and exits if there is none."""
-    printed = io.StringIO()
-    as_command = mock.patch.object(sys, "argv", ["rocm-sdk", "path", "--root"])
-    with as_command, contextlib.redirect_stdout(printed), contextlib.suppress(ImportError, SystemExit):
-        runpy.run_module("rocm_sdk", run_name="__main__")
-    return printed.getvalue().strip().rpartition("\n")[2]
 
 
 def _compile(
@@ -141,5 +110,7 @@ def _corrected_flags(flags: list[str], targets: list[str]) -> Iterator[str]:
         elif flag.startswith(_WAVEFRONT):
             if len(wavefronts) == 1:  # no one value is right for a mix
                 yield f"{_WAVEFRONT}{min(wavefronts)}"
+        elif flag.startswith(_OWN_TARGETS):
+            continue  # it would win over PYTORCH_ROCM_ARCH, and fused_bias_swiglu's falls back to gfx906
         elif flag != "-g":  # it nearly doubles the wait
             yield flag

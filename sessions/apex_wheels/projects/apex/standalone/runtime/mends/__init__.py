@@ -1,0 +1,67 @@
+"""Corrections for upstream's known faults, laid around its public functions when their module is imported.
+
+Each file here is one mend, and the first line of its docstring is its sentence in the manifest. The build finds it,
+and the modules that its `@mends(...)` name, without running it. A file whose name begins with `_` only serves others.
+Where several mends meet a call, they get it in the order of their names.
+"""
+
+import collections
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from .. import built
+
+Tensor = Any
+Function = Callable[..., Any]
+
+TOO_MANY = 2**31  # the kernels count elements in an `int`
+_installers: dict[tuple[str, str], list[Function]] = collections.defaultdict(list)
+
+
+def mends(*modules: str) -> Callable[[Function], Function]:
+    """Have the function called with each of these, once it is loaded. An op goes by its short name, such as amp_C."""
+
+    def register(install: Function) -> Function:
+        for module in modules:
+            _installers[install.__module__, module].append(install)
+        return install
+
+    return register
+
+
+def apply(name: str, module: Any) -> None:
+    for mend in sorted(built()["mends"][name], reverse=True):
+        for install in _installers[importlib.import_module(f".{mend}", __name__).__name__, name]:
+            install(module)
+
+
+def around(owner: Any, name: str, mend: Function) -> None:
+    """Send calls of a function or method to `mend(upstream, ...)`, if this source has it."""
+    if not hasattr(owner, name):
+        return
+
+    def inherited(instance: Any, *arguments: Any, **options: Any) -> Any:
+        return getattr(super(owner, instance), name)(*arguments, **options)
+
+    upstream = vars(owner).get(name, inherited)
+
+    @functools.wraps(getattr(owner, name))
+    def mended(*arguments: Any, **options: Any) -> Any:
+        return mend(upstream, *arguments, **options)
+
+    setattr(owner, name, mended)
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """Contiguous, and at an address that suits a kernel's widest load."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """While a graph is captured, nothing may wait for the GPU."""
+    import torch
+
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,141 @@
+"""One quick look at the lists of each multi-tensor call. Only an odd call reaches the mends that ask for it.
+
+Asking each of 300 tensors a single question takes 3% of an optimizer's step. But an optimizer passes the same state
+tensors in every step, and the kernels demand that gradients and parameters have their sizes. So a list of state that
+was found in order is known again by the identity of its tensors.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from . import TOO_MANY, Function, Tensor, around, mends
+from ._optimizers import for_parameters, identities
+
+Lists = Sequence[Sequence[Tensor]]
+
+_STATE = 2  # an optimizer's lists are the gradients, the parameters, and then its state
+_OPTIMIZERS = ("adam", "adam_capturable", "adam_capturable_master", "sgd", "adagrad", "lamb", "lamb_mp", "novograd")
+_MOST_REMEMBERED = 1024  # the set of parameters with a gradient may differ in every step
+
+
+class _InOrder(NamedTuple):
+    contiguous: dict[int, bool]  # by position, for the few tensors whose shape allows more than one layout
+    watchers: list[Any]  # forget this entry when a tensor dies, for another may then take its identity
+
+
+_in_order: dict[bytes, _InOrder] = {}
+_careful: dict[tuple[str, str], Function] = {}  # by library and function: upstream's, inside the mends
+
+
+def when_odd(library: Any, mend: Function) -> None:
+    """Send odd calls to `mend(name, proceed, chunk_size, flag, lists, ...)`. The name lacks `multi_tensor_`."""
+    for function in list(vars(library)):
+        if function.startswith("multi_tensor_") or function.endswith("_mt"):
+            key, name = (library.__name__, function), function.removeprefix("multi_tensor_")
+            if key not in _careful:
+                _careful[key] = getattr(library, function)
+                is_usual = _is_usual_step if name in _OPTIMIZERS else _is_usual
+                around(library, function, functools.partial(_sort_out, key, is_usual))
+            _careful[key] = functools.partial(mend, name, _careful[key])
+
+
+def sizes_of(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(torch.Tensor.numel, tensors))
+
+
+def in_pieces(lists: Lists) -> tuple[list[list[Tensor]], list[int]]:
+    """The lists with views of a size that the kernels can count, and how many views each tensor became."""
+    if len({tuple(sizes_of(tensors)) for tensors in lists}) > 1:
+        raise RuntimeError("The lists of a multi-tensor op must hold tensors of the same sizes.")
+    split = [list(map(_pieces, tensors)) for tensors in lists]
+    return [[piece for pieces in each for piece in pieces] for each in split], list(map(len, split[0]))
+
+
+def repeated(numbers: Tensor, counts: list[int]) -> Tensor:
+    """One number for each tensor becomes one for each piece. An index would need a copy that no graph can hold."""
+    return torch.cat([numbers[index].expand(count) for index, count in enumerate(counts)])
+
+
+def _pieces(tensor: Tensor) -> Sequence[Tensor]:
+    if tensor.numel() < TOO_MANY:
+        return [tensor]
+    layouts = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    if not any(tensor.is_contiguous(memory_format=layout) for layout in layouts):
+        raise RuntimeError("A tensor was not contiguous.")
+    return tensor.data.as_strided([tensor.numel()], [1]).split(TOO_MANY // 2)  # type: ignore[no-any-return]
+
+
+def _sort_out(
+    key: tuple[str, str],
+    is_usual: Function,
+    upstream: Function,
+    chunk_size: int,
+    flag: Tensor,
+    lists: Lists,
+    *more: Any,
+) -> Any:
+    return (upstream if is_usual(lists) else _careful[key])(chunk_size, flag, lists, *more)
+
+
+def _have_usual_sizes(tensors: Sequence[Tensor]) -> bool:
+    sizes = sizes_of(tensors)
+    return min(sizes, default=0) > 0 and max(sizes) < TOO_MANY
+
+
+def _is_usual(lists: Lists) -> bool:
+    if not lists or not _have_usual_sizes(lists[0]):
+        return False
+    return len(lists) == 1 or len({tuple(map(torch.Tensor.is_contiguous, tensors)) for tensors in lists}) == 1
+
+
+def _is_usual_step(lists: Lists) -> bool:
+    if len(lists) <= _STATE or not len(lists[0]) == len(lists[1]) == len(lists[_STATE]):
+        return True  # upstream refuses it
+    gradients, parameters, state = lists[: _STATE + 1]
+    key = identities(state)
+    known = _in_order.get(key)
+    if known is None:
+        usual = _is_usual(lists) and len({parameter.dtype for parameter in parameters}) == 1
+        if usual:
+            _remember(key, state)
+        return usual
+    for index, contiguous in known.contiguous.items():
+        if gradients[index].is_contiguous() != contiguous or parameters[index].is_contiguous() != contiguous:
+            return False
+    return True
+
+
+def _remember(key: bytes, state: Sequence[Tensor]) -> None:
+    def forget(_: Any, entries: dict[bytes, _InOrder] = _in_order) -> None:
+        entries.pop(key, None)
+
+    if len(_in_order) >= _MOST_REMEMBERED:
+        _in_order.clear()
+    contiguous = {index: tensor.is_contiguous() for index, tensor in enumerate(state) if _has_two_layouts(tensor.shape)}
+    _in_order[key] = _InOrder(contiguous, [weakref.ref(tensor, forget) for tensor in state])
+
+
+def _has_two_layouts(shape: Any) -> bool:
+    """Whether channels-last differs from contiguous. The kernels refuse every other layout."""
+    return len(shape) in (4, 5) and shape[1] > 1 and shape[2:].numel() > 1
+
+
+@mends("apex.optimizers.fused_lamb")
+def spare_lambs_norm(module: Any) -> None:
+    around(getattr(module, "FusedLAMB", None), "step", _step_lamb)
+
+
+def _step_lamb(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+    """Its norm of all gradients comes with no state to be known by, but their sizes are those of the parameters."""
+    norm = getattr(optimizer, "multi_tensor_l2norm", None)
+    if not all(for_parameters(optimizer, _have_usual_sizes)) or not hasattr(norm, "__wrapped__"):
+        return upstream(optimizer, *arguments, **options)
+    optimizer.multi_tensor_l2norm = norm.__wrapped__  # type: ignore[union-attr]
+    try:
+        return upstream(optimizer, *arguments, **options)
+    finally:
+        optimizer.multi_tensor_l2norm = norm

@@ -1,0 +1,69 @@
+"""FusedNovoGrad takes gradients that are missing in some steps.
+
+Upstream keeps a group's running norms in the order of the parameters that had a gradient in the first step. Here the
+norms of idle parameters wait in the group's `idle_norms`, which is saved with it.
+Check: "novograd: *, a *gradient that*".
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from . import Function, Tensor, around, mends
+from ._optimizers import evaluated
+
+_NORMS, _IDLE = "exp_avg_sq", "idle_norms"  # the second is by position, with None for no gradient so far
+
+
+@mends("apex.optimizers.fused_novograd")
+def install(module: Any) -> None:
+    around(getattr(module, "FusedNovoGrad", None), "step", _step)
+
+
+def _step(upstream: Function, optimizer: Any, closure: Function | None = None) -> Any:
+    """Looking at every gradient would take 5% of the step. So a lost one is left to upstream's assertion to find."""
+    closure, groups = evaluated(closure), optimizer.param_groups
+    for group in groups:
+        parameters = group["params"]
+        if _IDLE not in group or not __debug__ or any(parameters[index].grad is not None for index in group[_IDLE]):
+            _line_up(group, optimizer.state)
+    steps = [group.get("step") for group in groups]
+    try:
+        return upstream(optimizer, closure)
+    except AssertionError:
+        failed = max((index for index, group in enumerate(groups) if group.get("step") != steps[index]), default=0)
+    groups[failed]["step"] = steps[failed]
+    for group in groups[failed:]:
+        _line_up(group, optimizer.state)
+    optimizer.param_groups = groups[failed:]
+    try:
+        return upstream(optimizer, closure)
+    finally:
+        optimizer.param_groups = groups
+
+
+def _line_up(group: dict[str, Any], state: Any) -> None:
+    parameters, kept = group["params"], group.get(_NORMS)
+    idle = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+    if not isinstance(kept, list):  # before the first step, or in a source that keeps them in another way
+        group[_IDLE] = dict.fromkeys(idle)
+        return
+    if _IDLE not in group:  # in a checkpoint from an apex without this mend
+        group[_IDLE] = {index: None for index, parameter in enumerate(parameters) if not state.get(parameter)}
+    norms = dict(group[_IDLE])
+    for slot, old in enumerate(kept):  # for 16-bit parameters, then for float32 ones
+        members = [index for index, parameter in enumerate(parameters) if (parameter.itemsize > 2) == slot]
+        norms.update(zip([index for index in members if index not in group[_IDLE]], old.clone(), strict=False))
+        active = [index for index in members if parameters[index].grad is not None]
+        new = [_norm_of(parameters[index], norms.get(index), group) for index in active]
+        kept[slot] = torch.stack(new) if new else old.new_empty(0)
+    group[_IDLE] = {index: norms.get(index) for index in idle}
+
+
+def _norm_of(parameter: Tensor, earlier: Tensor, group: dict[str, Any]) -> Tensor:
+    if earlier is not None:
+        return earlier.to(parameter.device)
+    if group["init_zero"] or not parameter.numel():
+        return parameter.new_zeros((), dtype=torch.float32)
+    return torch.linalg.vector_norm(parameter.grad.data, group["norm_type"] or math.inf, dtype=torch.float32)

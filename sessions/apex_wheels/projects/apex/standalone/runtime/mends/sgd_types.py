@@ -1,0 +1,49 @@
+"""FusedSGD updates bfloat16 parameters, and refuses a type that its kernel lacks.
+
+Upstream's class passes over all but float16 and float32 in silence. Check: "sgd: *, bfloat16 parameters".
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from . import Function, Tensor, around, mends
+from ._optimizers import evaluated, for_parameters, state_types
+
+_CHUNK_SIZE = 65536
+
+
+@mends("apex.optimizers.fused_sgd")
+def install(module: Any) -> None:
+    sgd = getattr(module, "FusedSGD", None)
+    around(sgd, "step", functools.partial(_step, functools.partial(_passed_over, sgd)))
+
+
+def _passed_over(sgd: Any, parameters: list[Tensor]) -> list[list[Tensor]]:
+    """One list for each type for which upstream's step makes no state."""
+    by_type: dict[Any, list[Tensor]] = {}
+    for each in parameters:
+        if each.dtype not in (torch.float16, torch.float32) and not state_types(sgd, each.dtype, each.device):
+            by_type.setdefault(each.dtype, []).append(each)
+    return list(by_type.values())
+
+
+def _step(passed_over: Function, upstream: Function, optimizer: Any, closure: Function | None = None) -> Any:
+    left = for_parameters(optimizer, passed_over)
+    if any(left):  # these come first, so that a refusal finds the usual ones untouched
+        closure = evaluated(closure)
+        for group, of_each_type in zip(optimizer.param_groups, left, strict=True):
+            for parameters in of_each_type:
+                _update(optimizer, group, [each for each in parameters if each.grad is not None])
+    return upstream(optimizer, closure)
+
+
+def _update(optimizer: Any, group: dict[str, Any], parameters: list[Tensor]) -> None:
+    if parameters:
+        momentums, first_run = optimizer.get_momentums(parameters)
+        lists = [[each.grad for each in parameters], parameters, momentums]
+        flag = parameters[0].new_zeros(1, dtype=torch.int32)
+        settings = [group[name] for name in ("weight_decay", "momentum", "dampening", "lr", "nesterov")]
+        more = (first_run, optimizer.wd_after_momentum, 1 / optimizer.most_recent_scale)
+        optimizer.multi_tensor_sgd(_CHUNK_SIZE, flag, lists, *settings, *more)
