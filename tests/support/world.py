@@ -21,7 +21,11 @@ ops = {"amp_C": ["csrc/amp_C.cpp", "csrc/adam.cu"], "fused_layer_norm_cuda": ["c
 # more
 for name, files in ops.items():  # in place of PYBIND11_MODULE, unless a source has that
     with open(max(files, key=lambda file: file.endswith(".cu")), "a") as source:
-        source.write(f'\\nextern "C" __attribute__((weak)) void* PyInit_{name}() {{ return 0; }}\\n')
+        source.write(f'''
+extern "C" void* define_module(void*) __asm__("PyModuleDef_Init");
+static const void* module_of_{name}[16] = {{(void*)1, 0, 0, 0, 0, "{name}"}};
+extern "C" __attribute__((weak)) void* PyInit_{name}() {{ return define_module(module_of_{name}); }}
+''')
 wanted = "--cuda_ext" in sys.argv
 sys.argv = [word for word in sys.argv if word not in ("--cpp_ext", "--cuda_ext")]
 setup(

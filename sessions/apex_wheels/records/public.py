@@ -65,7 +65,7 @@ _NEEDED_WITHOUT_ADDRESSES = _places({
     "versions": "compiler host_compiler",
     "lock.sources.*": "backend_requires.*",
     "lock.packages.*": "tools pins",
-    "lock.recipes.*": "requires smoke.test_requires",
+    "lock.recipes.*": "requires add_requirements smoke.test_requires",
 })  # fmt: skip
 # Sentences that may quote anything. No replay reads them, so they are left empty.
 _PROSE = {"detail", "reason", "note", "cause", "hint"}

@@ -51,6 +51,7 @@ class Recipe(Model):
     mends: bool = True  # the wheel corrects the project's known faults, where the project has such mends
     host_flags: tuple[str, ...] = ()  # added when compiling CPU code
     device_flags: tuple[str, ...] = ()  # added when compiling GPU code
+    add_requirements: tuple[RequirementLine, ...] = ()  # what the project imports and does not declare
     drop_requirements: tuple[str, ...] = ()  # patterns of packages that the wheel no longer requires
     jit_loader: bool = False  # a tree with op_builder/ loads its ops as ROCm/apex does
     # Flags for a newer CPU that its build may use, such as "-mavx2" or "-mavx512*". All others are dropped.
