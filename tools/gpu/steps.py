@@ -36,7 +36,7 @@ SANITIZED = (
     ("rms_norm",),
     ("softmax", "masked_softmax", "causal_softmax", "weight_gradient", "rotary"),
 )
-OTHER_GROUPS = ("contrib_adam", "dense", "mlp", "xentropy", "syncbn", "flatten", "generic_softmax")
+OTHER_GROUPS = ("contrib_adam", "dense", "mlp", "xentropy", "syncbn", "flatten")
 ANY_OUTCOME = range(5)  # the record is read instead
 
 
