@@ -61,8 +61,8 @@ def test_doctor_examines_any_installed_project(world, call):
     assert "has no torch-scatter" in call(*words, "gfx942", code=1)
 
     files = {"torch_scatter/_scatter_cuda.so": binaries.library(hip=[binaries.plain_bundle(["gfx942"])])}
-    write_files(site, binaries.wheel_members(files, "torch_scatter", "2.1.2", requires=[f"torch=={TORCH}"]))
-    assert f"torch_scatter and torch: built for torch {TORCH}" in call(*words, "gfx942")
+    write_files(site, binaries.wheel_members(files, "torch_scatter", "2.1.2", requires=["torch>=2", f"torch=={TORCH}"]))
+    assert f"torch-scatter and torch: built for torch {TORCH}" in call(*words, "gfx942")
     assert "no code for gfx950 in torch_scatter/_scatter_cuda.so" in call(*words, "gfx950", code=1)
 
 

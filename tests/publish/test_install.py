@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from apex_wheels.cli.tasks import install as task
+from apex_wheels.operate import environment
 from tests.support import binaries
 from tests.support.sites import INDEX, get
 from tests.support.upstreams import HERE, NEW, NEW_TORCH, OLD_TORCH, whole_set
@@ -22,10 +22,10 @@ def ops(target="gfx942"):
 
 @pytest.fixture
 def user(fresh, monkeypatch):
-    environment = fresh()
-    monkeypatch.setenv("VIRTUAL_ENV", str(environment.folder))
-    monkeypatch.setattr(task, "working_chips", lambda: ["gfx942"])
-    return environment
+    made = fresh()
+    monkeypatch.setenv("VIRTUAL_ENV", str(made.folder))
+    monkeypatch.setattr(environment, "working_chips", lambda: ["gfx942"])
+    return made
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_only_the_dev_channel_offers_a_staged_wheel(desk, site, build, install, 
     wheel = build(smoke=None)
     desk.dev("publish", "--staging")
     outcome = install("--dry", "--json")
-    assert outcome.json["wheel"] == wheel.name and "staging" in outcome.err and "untested" in outcome.err
+    assert outcome.json["wheel"] == wheel.name and "staging" in outcome.err and "Untested" in outcome.err
     advice = desk.invoke("doctor", "--interpreter", user.folder, "--gfx", "gfx942", "--to", site.to, "--json", code=1)
     assert advice.json["install"]["uv"] == outcome.json["command"] and "staging" in advice.json["install"]["note"]
     site.put("_channel.json", b'{"schema_version": 1, "channel": "release"}')
@@ -106,6 +106,8 @@ def test_only_the_dev_channel_offers_a_staged_wheel(desk, site, build, install, 
 
 
 def test_an_index_of_the_first_release_gives_the_same_packages(published, site, install, user):
+    (record,) = site.root.glob(f"{INDEX}_records/{published[1].name}.*.manifest.json")
+    record.write_bytes(published[1].with_name("manifest.json").read_bytes())  # that release withheld nothing
     catalog = json.loads(get(f"{site.url}{INDEX}_catalog.json"))
     for file in catalog["files"]:
         del file["origin"]["torch"]["files"]
@@ -151,5 +153,5 @@ def test_wrong_usage(published, desk, site, install, monkeypatch):
     ]:
         assert message in desk.invoke("install", f"--from={address}" if address else "--dry", code=2).err
     assert "Did you mean gfx942" in install("--gfx", "gfx9422", code=2).err
-    monkeypatch.setattr(task, "working_chips", list)
+    monkeypatch.setattr(environment, "working_chips", list)
     assert "--gfx" in install(code=2).err

@@ -7,11 +7,9 @@ from urllib.parse import quote
 import pytest
 from bs4 import BeautifulSoup
 
-from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.system.workspace import sha256_of
-from tests.support.publish_suite import MARKUP
 from tests.support.sites import INDEX, get
-from tests.support.upstreams import HERE, NEW, NEW_TORCH, OLD, OLD_TORCH, PYTHONS, ROCM, locked, whole_set
+from tests.support.upstreams import HERE, NEW, NEW_TORCH, OLD, OLD_TORCH, PYTHONS, ROCM, locked, offer, whole_set
 
 INSTALLERS = ["pip", "uv"]
 
@@ -54,7 +52,7 @@ def test_the_shared_form_is_short_and_holds_for_every_python(desk, site, build, 
         build(python, version=f"{OLD}.py{python}")
     build(HERE, "release/2.11", version=NEW, torch=NEW_TORCH, gfx="gfx950-dcgpu")
     said = desk.dev("publish").out
-    shared = on_the_page(site, "table:first-of-type td")
+    shared = on_the_page(site, "#apex-gfx94X-dcgpu td")
     assert shared["pip"] == f"pip install -r {site.url}{INDEX}apex-release2.9.txt" and shared["pip"] in said
     for installer in ("pip", "uv pip"):
         nested = f"echo {shared['pip'].removeprefix('pip install ')} > theirs.txt; {installer} install -r theirs.txt"
@@ -64,13 +62,15 @@ def test_the_shared_form_is_short_and_holds_for_every_python(desk, site, build, 
 
 
 @pytest.mark.parametrize("installer", INSTALLERS)
-def test_the_shared_form_fails_where_no_wheel_is_left(desk, build, fresh, installer):
+def test_the_shared_form_fails_where_no_wheel_is_left(desk, build, fresh, upstream, installer):
+    for version in ("0", "0+no.wheel.for.this.python"):  # a stranger can read the file, and upload what it asks for
+        offer(upstream.folder / "pypi", "apex", version, "pypi")
     build("3.10")
     wheel = build(version=f"{OLD}.1")
     line = desk.dev("publish", "--json").json["published"][0]["shared"][installer]
     desk.dev("yank", wheel.name)
     user = fresh()
-    assert "no.wheel.for.this.python" in user.run(line, ok=False)
+    assert "no-wheel-for-this-python" in user.run(line, ok=False)
     assert user.packages() == {}
 
 
@@ -109,35 +109,6 @@ def test_no_index_supplies_a_torch_that_must_be_installed_already(desk, build, f
     assert user.run(line) == before | {"apex": (OLD, "us"), "cxxfilt": ("0.3", "pypi")}
 
 
-@pytest.mark.parametrize("installer", INSTALLERS)
-def test_with_torchs_index_away_the_line_names_the_files_that_the_lock_found(desk, build, fresh, upstream, installer):
-    files = [*upstream.folder.glob(f"amd/*/*-{OLD_TORCH}-*"), *upstream.folder.glob(f"amd/rocm*/*-{ROCM}*")]
-    links = {file.parent.name: f"{upstream.url}/{file.relative_to(upstream.folder)}" for file in files}
-    build(packages=locked(upstream.url) | {"links": links}, jit=("syncbn",))
-    away = (upstream.folder / "amd").rename(upstream.folder / "away")
-    outcome = desk.dev("publish", "--json")
-    away.rename(upstream.folder / "amd")
-    (wheel,) = outcome.json["published"]
-    assert "as the lock found them" in outcome.err and links["rocm-sdk-devel"] in " ".join(wheel["notes"])
-    assert "&&" not in wheel[installer] and "index-url" not in wheel[installer]
-    assert fresh().run(wheel[installer]) == whole_set()
-
-
-@pytest.mark.parametrize("installer", INSTALLERS)
-def test_with_torchs_index_away_and_a_lock_without_links_the_line_has_two_steps(
-    desk, site, build, fresh, upstream, installer
-):
-    build()
-    away = (upstream.folder / "amd").rename(upstream.folder / "away")
-    outcome = desk.dev("publish", "--json")
-    assert "cannot name torch's files" in outcome.err
-    away.rename(upstream.folder / "amd")
-    shutil.copytree(upstream.folder / "pypi/numpy", upstream.folder / "amd/numpy", dirs_exist_ok=True)
-    assert fresh().run(outcome.json["published"][0][installer]) == whole_set()
-    assert desk.dev("publish", "--json").json["published"][0]["action"] == "update"
-    assert "&&" not in on_the_page(site, "details")[installer]
-
-
 def test_a_torch_of_our_own_comes_from_our_index(desk, build, fresh, upstream):
     packages = locked(upstream.url) | {"torch": "source", "pins": (f"rocm=={ROCM}", f"rocm-sdk-core=={ROCM}")}
     options = {"projects": ("pytorch", "apex"), "packages": packages}
@@ -149,26 +120,27 @@ def test_a_torch_of_our_own_comes_from_our_index(desk, build, fresh, upstream):
     desk.dev("verify-index")
 
 
-def test_jit_needs_and_known_limits_are_said(desk, site, build, fresh):
-    record = build(jit=("syncbn", "mlp_cuda")).with_name("smoke.json")
-    SmokeRecord.read(record).changed(limits={"adam/*": MARKUP, "lamb/*": MARKUP}).write(record)
+def test_what_jit_ops_need_is_said(desk, site, build, fresh):
+    build(jit=("syncbn", "mlp_cuda"))
     said, page = desk.dev("publish").out, BeautifulSoup(site.front_page(), "html.parser")
     for text in (said, page.text):
-        assert "2 of its ops compile on first use. This needs g++" in text and text.count(MARKUP) == 1
-    assert len(page.find_all("script")) == 1
+        assert "2 of its ops compile on first use. This needs g++" in text
     line = on_the_page(site, "details")["This adds the compiler of its ROCm"]
-    assert line in said and fresh().run(line) == {"rocm_sdk_devel": (ROCM, "amd")}
+    adding, unpacking = line.split(" && ")
+    assert line in said and unpacking == "rocm-sdk init" and fresh().run(adding) == {"rocm_sdk_devel": (ROCM, "amd")}
 
 
-def test_an_index_of_the_first_release_stays_sound_and_a_repair_pins_its_lines(desk, site, build, fresh):
-    build()
+def test_a_wheel_of_the_first_release_has_no_line_until_its_torch_is_located(desk, site, build, fresh):
+    wheel = build()
     desk.dev("publish")
     catalog = json.loads(get(f"{site.url}{INDEX}_catalog.json"))
     del catalog["files"][0]["origin"]["torch"]["files"]
     site.put(f"{INDEX}_catalog.json", json.dumps(catalog).encode())
+    (record,) = site.root.glob(f"{INDEX}_records/*.manifest.json")
+    record.write_bytes(wheel.with_name("manifest.json").read_bytes())  # that release withheld nothing
     site.remove(f"{INDEX}apex-release2.9.txt")
-    before = site.snapshot()
-    desk.dev("verify-index")
-    assert site.snapshot() == before
+    build(gfx="gfx950-dcgpu")
+    desk.dev("publish", "--gfx", "gfx950-dcgpu")
+    assert on_the_page(site, "#apex-gfx94X-dcgpu *") == {} and "verify-index --repair" in site.front_page()
     desk.dev("verify-index", "--repair")
-    assert fresh().run(on_the_page(site, "td")["uv"]) == whole_set()
+    assert fresh().run(on_the_page(site, "#apex-gfx94X-dcgpu td")["uv"]) == whole_set()

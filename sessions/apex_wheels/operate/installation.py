@@ -7,14 +7,16 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from apex_wheels.audit.binaries import Binary
 from apex_wheels.operate.doctor import Finding, examine
 from apex_wheels.plan.config import Config
-from apex_wheels.projects import DEFAULT_PROJECT, project_named
+from apex_wheels.projects import project_named
 from apex_wheels.projects.installed import REINSTALL, Installed
 from apex_wheels.system import process
 from apex_wheels.system.budget import Budget
@@ -27,6 +29,7 @@ from apex_wheels.system.workspace import PACKAGE
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain, toolchain_of
 
 AREA = "installation"
+_OF_ONE_WHEEL = ("GPU code", "ops")
 _CXX_LIBRARY = "libstdc++.so.6"
 _LOOKUPS = PACKAGE / "system" / "standalone" / "lookups.py"
 
@@ -36,13 +39,14 @@ class Installation:
     python: Interpreter
     chips: Sequence[str]  # of the GPUs that will do the work
     needed_ops: Sequence[str]
-    torch_index: str = "TORCH_INDEX"  # where its torch came from, as far as that is known
-    distribution: str = DEFAULT_PROJECT.name
+    torch_index: str  # where its torch came from, as far as that is known
+    distribution: str
 
     def findings(self) -> Iterator[Finding]:
         name = self._wheel.name
         yield examine(AREA, "torch", self._torch)
-        yield (identity := examine(AREA, name, self._wheel.check_identity))
+        identity = examine(AREA, name, self._wheel.check_identity)
+        yield identity
         surroundings = {"import path": self._shadows}
         if identity.ok:
             if self.python.torch:
@@ -54,7 +58,8 @@ class Installation:
         if self._toolchain:
             surroundings |= {"GPU runtime": self._foreign_runtime, "device packages": self._device_packages}
         # These are shown only where they have something to say.
-        yield from (found for subject, check in surroundings.items() if (found := examine(AREA, subject, check)).detail)
+        examined = (examine(AREA, subject, check) for subject, check in surroundings.items())
+        yield from (finding for finding in examined if finding.detail)
         for detail, fix in filter(None, (toolchain.gpu_order_advice() for toolchain in TOOLCHAINS)):
             yield Finding(AREA, "choice of GPU", True, detail, fix)
 
@@ -176,11 +181,24 @@ class Installation:
         return f"installed for {', '.join(self.chips)}"
 
 
-def index_of_torch(python: Interpreter, config: Config) -> str:
+def examine_projects(
+    python: Interpreter, chips: Sequence[str], config: Config, projects: Sequence[str]
+) -> list[Finding]:
+    """`projects` are distributions. What they have in common is said once."""
+    ops = {canonicalize_name(recipe.distribution): recipe.ops for recipe in reversed(config.projects.values())}
+    torch_index, findings = _index_of_torch(python, config), []
+    for name in projects:
+        for finding in Installation(python, chips, ops.get(name, ()), torch_index, name).findings():
+            needs_name = len(projects) > 1 and finding.subject in _OF_ONE_WHEEL
+            findings.append(replace(finding, subject=f"{finding.subject} of {name}") if needs_name else finding)
+    return list(dict.fromkeys(findings))
+
+
+def _index_of_torch(python: Interpreter, config: Config) -> str:
     """An installed torch does not record its index. This is the likeliest of those that have device packages."""
     branch = "release/{}.{}".format(*major_minor(python.torch.version)) if python.torch else ""
     indexes = [*(config.indexes_of(branch) if branch in config.torch else []), *config.indexes.values()]
-    return next((redact(index.url) for index in indexes if not index.per_family), Installation.torch_index)
+    return next((redact(index.url) for index in indexes if not index.per_family), "TORCH_INDEX")
 
 
 def _read(name: str, library: Path) -> Binary:

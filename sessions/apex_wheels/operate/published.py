@@ -4,7 +4,9 @@ import contextlib
 import functools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -15,7 +17,9 @@ from apex_wheels.publish.destination import MARKER, Destination, Marker
 from apex_wheels.publish.download import NotServed, opened
 from apex_wheels.publish.front_page import SPARE_NAME
 from apex_wheels.publish.index import RELEASED, STAGING, index_folder
+from apex_wheels.publish.lines import Offer
 from apex_wheels.publish.pages import is_ours, parse_links
+from apex_wheels.publish.sets import Stock
 from apex_wheels.publish.store import parallel
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock
@@ -32,6 +36,7 @@ class Published:
     def __init__(self, base_url: str, read: Callable[[str], bytes | None]) -> None:
         self.base_url = base_url
         self.read = read
+        self._listed: dict[str, list[Offer]] = {}
 
     @classmethod
     def at(cls, url: str, timeout: int) -> "Published":
@@ -61,11 +66,15 @@ class Published:
         paths = (unquote(link.address).split("/") for link in parse_links(page))
         return sorted({path[1] for path in paths if path[0] in (RELEASED, STAGING)})
 
-    def url(self, family: str, staging: bool = False) -> str:
-        return self.base_url + quote(index_folder(family, staging))
-
     def catalog(self, family: str, staging: bool = False) -> Catalog:
         return self.record(Catalog, index_folder(family, staging) + CATALOG_NAME) or Catalog()
+
+    def listed(self, family: str) -> list[Offer]:
+        """Our wheels in both indexes of a family, withdrawn ones too."""
+        if family not in self._listed:
+            released, staged = parallel(lambda staging: self.catalog(family, staging).files, (False, True))
+            self._listed[family] = Stock.of(self.base_url, family, released, staged).listed
+        return self._listed[family]
 
     def manifest(self, entry: Entry, family: str, staging: bool = False) -> Manifest | None:
         return self.record(Manifest, index_folder(family, staging) + entry.record("manifest"))
@@ -82,22 +91,31 @@ class Published:
             raise UsageError(f"{url} is not valid JSON.", "Try `invoke verify-index`.") from None
 
     def last_good(self, lock: Lock) -> dict[Cell, Manifest]:
-        """For each of the lock's cells, the last build that was published before that run and is not yanked.
+        """For each of the lock's cells, the last build that was published before that run and is still offered.
 
-        Staging counts only for a family that has released nothing yet.
+        Of several projects it is that of the one which has waited longest. Staging counts only for a family that has
+        released nothing yet.
         """
-        project = canonicalize_name(lock.recipes[lock.projects[-1]].distribution)
-        last: dict[Cell, tuple[Entry, str, bool]] = {}
-        for family, released in zip(lock.families, parallel(self.catalog, lock.families), strict=True):
-            staging = not released.files
-            catalog = self.catalog(family, staging) if staging else released
-            for entry in sorted(catalog.files, key=lambda entry: entry.uploaded or lock.created):
-                earlier = entry.uploaded and entry.uploaded < lock.created and entry.project == project
-                if entry.origin and earlier and entry.yanked is None and not entry.origin.failed:
-                    last[Cell(entry.origin.python, entry.origin.branch, family)] = entry, family, staging
-        cells = [cell for cell in last if cell.name in lock.cells]
-        manifests = parallel(lambda cell: self.manifest(*last[cell]), cells)
-        return {cell: manifest for cell, manifest in zip(cells, manifests, strict=True) if manifest}
+        projects = {canonicalize_name(lock.recipes[name].distribution) for name in lock.projects}
+        last: dict[Cell, dict[str, Offer]] = defaultdict(dict)
+        for family, listed in zip(lock.families, parallel(self.listed, lock.families), strict=True):
+            released = [offer for offer in listed if not offer.staging]
+            for offer in sorted(released or listed, key=_uploaded):
+                cell, entry = Cell(offer.origin.python, offer.origin.branch, family), offer.entry
+                wanted = cell.name in lock.cells and entry.project in projects
+                if wanted and entry.is_offered and _uploaded(offer) < lock.created:
+                    last[cell][entry.project] = offer
+
+        def manifest_of(cell: Cell) -> Manifest | None:
+            oldest = min(last[cell].values(), key=_uploaded)
+            return self.manifest(oldest.entry, cell.gfx, oldest.staging)
+
+        return {cell: manifest for cell, manifest in zip(last, parallel(manifest_of, last), strict=True) if manifest}
+
+
+def _uploaded(offer: Offer) -> datetime:
+    assert offer.entry.uploaded
+    return offer.entry.uploaded
 
 
 def _download(base_url: str, timeout: int, key: str) -> bytes | None:

@@ -50,7 +50,9 @@ class Installed:
 
     @property
     def torch_requirement(self) -> Requirement | None:
-        return next((each for each in self.requirements if each.name.lower() == "torch"), None)
+        """Its exact pin, if it has one beside the project's own range."""
+        lines = [each for each in self.requirements if each.name.lower() == "torch"]
+        return max(lines, key=lambda each: any(part.operator == "==" for part in each.specifier), default=None)
 
     def check_identity(self) -> str:
         """Its version. Raises if another package has taken its name."""

@@ -31,8 +31,11 @@ class Stock:
 
     def __init__(self, listed: Iterable[Offer], usable: Callable[[Offer], bool] = _has_addresses) -> None:
         """`listed` has the withdrawn wheels too: their projects stay ours, and no other index may supply them."""
-        self.listed = sorted(listed, key=lambda offer: (offer.staging, offer.entry.rank), reverse=True)
-        self.offers = [offer for offer in self.listed if offer.entry.is_offered and usable(offer)]
+        self.listed = sorted(listed, key=lambda offer: (offer.staging, offer.entry.precedence), reverse=True)
+        # A wheel that was taken back from users does not return to them through its copy in staging.
+        taken_back = {offer.entry.name for offer in self.listed if not (offer.staging or offer.entry.is_offered)}
+        sound = [offer for offer in self.listed if offer.entry.is_offered and offer.entry.name not in taken_back]
+        self.offers = list(filter(usable, sound))
         self._ours = {offer.entry.project for offer in self.listed} - {"torch"}
         self._own_torches = {_torch_of(offer) for offer in self.listed if offer.entry.project == "torch"}
         self._shelves: dict[tuple[str, str], dict[Version, Shelf]] = defaultdict(dict)
@@ -85,19 +88,9 @@ class Stock:
         return {python: wheels for python, wheels in sets.items() if wheels}
 
     def compromise(self, wheels: Sequence[Offer]) -> str:
-        """Tells which newer wheels a set passes over. Empty if it has the newest of each project."""
         origin = wheels[0].origin
-        newest = [self._newest[origin.branch, origin.python][wheel.entry.project] for wheel in wheels]
-        passed_over = [offer for offer in newest if offer not in wheels]
-        if not passed_over:
-            return ""
-        names = ", ".join(offer.entry.project for offer in passed_over)
-        if all(_torch_of(offer) == _torch_of(wheels[0]) for offer in passed_over):
-            return f"These are not the newest wheels of {names}, whose versions would not fit the others."
-        return (
-            f"These wheels are for torch {origin.torch.version}, the newest torch for which all of them exist. "
-            f"There are newer wheels of {names} for another torch."
-        )
+        newest = self._newest[origin.branch, origin.python]
+        return compromise(wheels, [newest[wheel.entry.project] for wheel in wheels])
 
     def set_around(self, offer: Offer) -> list[Offer] | None:
         """This very wheel, and the siblings that it needs."""
@@ -165,6 +158,19 @@ class Stock:
                 if need.name not in names:
                     names.append(need.name)
         return names, None
+
+
+def compromise(wheels: Sequence[Offer], newest: Sequence[Offer]) -> str:
+    """Says why a set is not made of `newest`, the wheels that its projects would get alone. Empty if it is."""
+    taken = {wheel.entry.name for wheel in wheels}
+    passed_over = [offer for offer in newest if offer.entry.name not in taken]
+    names = ", ".join(offer.entry.project for offer in passed_over)
+    if any(_torch_of(offer) != _torch_of(wheels[0]) for offer in passed_over):
+        return (
+            f"These wheels are for torch {wheels[0].origin.torch.version}, the newest for which all of them exist. "
+            f"The newest wheels of {names} are for another torch."
+        )
+    return f"The newest wheels of {names} are passed over, as their versions do not fit the others." if names else ""
 
 
 def in_use(entries: Sequence[Entry]) -> set[str]:

@@ -1,29 +1,23 @@
 """`apex-wheels install`."""
 
 import logging
-import os
 import re
 import shlex
-import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from apex_wheels.cli.common import Setup, command, print_json, say
 from apex_wheels.plan.config import Config, known
-from apex_wheels.plan.matrix import split_commas
 from apex_wheels.projects import DEFAULT_PROJECT
 from apex_wheels.records.channels import OPEN_CHANNEL
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed, UsageError, redact
-from apex_wheels.system.interpreters import describe
 from apex_wheels.system.workspace import typed_path
-from apex_wheels.toolchains import working_chips
 
 if TYPE_CHECKING:
-    from apex_wheels.operate.offers import Offer, User
+    from apex_wheels.operate.offers import User
     from apex_wheels.operate.published import Published
 
 logger = logging.getLogger(__name__)
@@ -33,47 +27,62 @@ _NEAREST_SHOWN = 5
 
 @command(
     from_="A channel's root: its URL, or a folder",
+    project="The projects to install, with commas, or 'all'. Default: apex, or all of a channel that has no apex",
     gfx="The GPU family or chip, such as gfx94X-dcgpu or gfx942. Default: this machine's",
     dry="Print the command and install nothing",
 )
-def install(from_: str = "", gfx: Sequence[str] = (), dry: bool = False, json: bool = False) -> None:
-    """Install the wheel that fits the active environment's Python, torch and GPU, and check it."""
-    from apex_wheels.operate.installation import Installation
-    from apex_wheels.operate.offers import User, offers_in
+def install(from_: str = "", gfx: Sequence[str] = (), dry: bool = False, json: bool = False, project: str = "") -> None:
+    """Install the wheels that fit the active environment's Python, torch and GPU, and check them."""
+    from apex_wheels.operate.environment import find_user
+    from apex_wheels.operate.installation import examine_projects
     from apex_wheels.operate.published import Published
+    from apex_wheels.system.interpreters import describe
 
     config = Setup.load().config
-    recipe = config.projects[DEFAULT_PROJECT.name]
     channel = Published.at(_root_url(from_), config.environment.patience_seconds)
-    owner = channel.owner()
-    chips, families = _gpu(config, gfx, channel)
-    user = User(describe(_active_python()), families, keeps_torch=True, takes_staged=owner == OPEN_CHANNEL)
-    offers = offers_in(channel, families, recipe.distribution)
-    if not (offer := user.choose(offers)):
-        others = [family for family in channel.families() if family not in families]
-        nearest = user.nearest([*offers, *offers_in(channel, others, recipe.distribution)])[:_NEAREST_SHOWN]
-        raise _nothing_fits(user, chips or families, nearest, json)
+    takes_staged = channel.owner() == OPEN_CHANNEL
+    user = replace(find_user(config, gfx, more_families=channel.families()), takes_staged=takes_staged)
+    if not user.chips and not user.families:
+        raise UsageError("No GPU was found on this machine.", "Name the one that will be used, as in --gfx gfx942.")
+    projects = _projects(project, config, channel, user)
+    choice = user.choose([channel], projects)
+    if choice is None:
+        raise _nothing_fits(user, channel, projects, json)
 
-    lines, installer = user.lines(offer), user.pip if user.python.installed("pip") else user.uv
-    notes = ["It comes from staging, since no released wheel fits."] * offer.staging + lines.notes
-    report = {"wheel": offer.entry.name, "command": redact(lines.command(installer)), "notes": notes, "checks": []}
-    logger.info("%s %s into %s", "Would install" if dry else "Installing", offer.entry.name, user.python.executable)
+    lines = user.lines(choice)
+    arguments = lines.arguments(user.pip if user.python.installed("pip") else user.uv)
+    names, notes = [wheel.entry.name for wheel in choice.wheels], [*user.notes(choice), *lines.notes]
+    for name in names:
+        logger.info("%s %s into %s", "Would install" if dry else "Installing", name, user.python.executable)
+    if len(names) > 1:
+        logger.info("  All are for torch %s.", choice.torch)
     for note in notes:
         logger.info("  %s", note)
     findings = []
     if not dry:
-        _run(lines.steps(installer))
-        findings = list(Installation(describe(user.python.executable), chips, recipe.ops).findings())
+        _run_installer(arguments)
+        installed = [wheel.entry.project for wheel in choice.wheels]
+        findings = examine_projects(describe(user.python.executable), user.chips, config, installed)
     if json:
-        print_json(report | {"checks": [asdict(each) for each in findings]})
+        report = {"wheel": names[0], "wheels": names, "torch": choice.torch, "command": redact(shlex.join(arguments))}
+        print_json(report | {"notes": notes, "checks": [asdict(each) for each in findings]})
     elif dry:
-        say(lines.command(installer))
-    for each in () if json else findings:
-        say(f"{'ok   ' if each.ok else 'LACKS'} {each.subject}: {each.detail}")
+        say(shlex.join(arguments))
+    else:
+        for each in findings:
+            say(f"{'ok   ' if each.ok else 'LACKS'} {each.subject}: {each.detail}")
     if lacking := [each.subject for each in findings if not each.ok]:
+        doctor = [
+            "apex-wheels",
+            "doctor",
+            "--interpreter",
+            str(user.python.executable),
+            "--project",
+            ",".join(projects),
+        ]
         raise StageFailed(
-            f"The wheel is installed, but these checks failed: {', '.join(lacking)}.",
-            f"`apex-wheels doctor --interpreter {shlex.quote(str(user.python.executable))}` says how to fix it.",
+            f"The installer succeeded, but these checks failed: {', '.join(lacking)}.",
+            f"`{shlex.join(doctor)}` says how to fix it.",
         )
 
 
@@ -91,66 +100,63 @@ def _root_url(text: str) -> str:
     )
 
 
-def _gpu(config: Config, gfx: Sequence[str], channel: "Published") -> tuple[list[str], list[str]]:
-    """The chips that the wheel must serve, and the families that do. A publisher's own family has no known chips."""
+def _projects(text: str, config: Config, channel: "Published", user: "User") -> list[str]:
+    """By the names that the channel has for them."""
+    from apex_wheels.operate.environment import distributions_named
+    from apex_wheels.publish.lines import ALL
 
-    words = split_commas(gfx or os.environ.get("APEX_WHEELS_GFX", "").split())
-    choices = [*channel.families(), *config.families] if words else []
-    names = [known(word, choices, "GPU family") for word in words]
-    named_chips = [chip for name in names if name in config.families for chip in config.families[name].chips]
-    chips = list(dict.fromkeys(named_chips)) if names else working_chips()
-    if not names and not chips:
-        raise UsageError("No GPU was found on this machine.", "Name the one that will be used, as in --gfx gfx942.")
-    return chips, config.families_for(chips) if chips else names
-
-
-def _active_python() -> Path:
-    """The user's, which is seldom the one that runs this tool."""
-    named = [os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
-    active = [str(Path(prefix, "bin")) for prefix in named if prefix][:1]
-    # uvx puts the throw-away environment of this tool, which lies in uv's cache, at the head of PATH.
-    on_path = [folder for folder in os.get_exec_path() if not re.search(r"/archive-v\d+/", folder)]
-    for folder in active or on_path:
-        if found := shutil.which("python", path=folder) or shutil.which("python3", path=folder):
-            return Path(found).absolute()
-    raise UsageError(
-        f"There is no Python in {active[0] if active else 'any folder on PATH'}.",
-        "Activate the environment that apex is for.",
-    )
+    names = distributions_named(text, config) if text else [DEFAULT_PROJECT.name]
+    here = {offer.entry.project for family in user.families for offer in channel.listed(family)}
+    if here.issuperset(names):
+        return names
+    anywhere = sorted({offer.entry.project for family in channel.families() for offer in channel.listed(family)})
+    if not anywhere:
+        raise StageFailed("The channel has no wheel at all.", "Check the address.")
+    if ALL in names or not (text or DEFAULT_PROJECT.name in anywhere):
+        everything = user.all_projects(channel) or anywhere
+        names = list(dict.fromkeys([*everything, *(name for name in names if text and name != ALL)]))
+    return [known(name, anywhere, "project") for name in names]
 
 
-def _run(steps: Sequence[Sequence[str]]) -> None:
+def _run_installer(arguments: Sequence[str]) -> None:
     from apex_wheels.system.uv import uv_environment
 
-    for step in steps:
-        result = process.run(
-            step, env=uv_environment(), on_line=lambda line: logger.info("%s", line.rstrip()), check=False
-        )
-        if not result.ok:
-            raise StageFailed(
-                f"The installer exited with {result.returncode}; its own message is above.",
-                "If a file of torch or ROCm is gone, tell whoever keeps the channel: `verify-index` shows them which.",
-            )
-
-
-def _nothing_fits(user: "User", gpus: Sequence[str], nearest: "Sequence[Offer]", json: bool) -> StageFailed:
-    from apex_wheels.publish.lines import PIP, shared_command, shared_name
-
-    rows: list[dict[str, Any]] = [
-        {"wheel": offer.entry.name, "index_url": redact(offer.index_url), "why": user.misfits(offer)}
-        for offer in nearest
-    ]
-    if json:
-        print_json({"wheel": None, "command": None, "nearest": rows})
-    listed = "".join(f"\n  {row['wheel']}\n    {'; '.join(row['why'])}" for row in rows)
-    torch = f"torch {user.torch}" if user.torch else "no torch yet"
-    hint = "Use an environment that one of these fits, or build a wheel with `apex-wheels build`."
-    if other := replace(user, keeps_torch=False, takes_staged=True).choose(nearest):
-        name = shared_name(other.entry)
-        line = shared_command(PIP, other.index_url, name) if name else user.lines(other).command(PIP)
-        hint = f"To install {other.entry.name} anyway, with torch {other.origin.torch.version}:\n  {line}"
-    return StageFailed(
-        f"No wheel fits Python {user.python.minor} with {torch} on {', '.join(gpus)}. "
-        + (f"The nearest are:{listed}" if rows else "The channel offers none at all."),
-        hint if rows else "Check the address, or build a wheel with `apex-wheels build`.",
+    result = process.run(
+        arguments, env=uv_environment(), on_line=lambda line: logger.info("%s", line.rstrip()), check=False
     )
+    if not result.ok:
+        raise StageFailed(
+            f"The installer exited with {result.returncode}; its own message is above.",
+            "If a file of torch or ROCm is gone, tell whoever keeps the channel: `verify-index` shows them which.",
+        )
+
+
+def _nothing_fits(user: "User", channel: "Published", projects: Sequence[str], json: bool) -> StageFailed:
+    from apex_wheels.publish.lines import PIP
+
+    alone = {name: user.choose([channel], [name]) for name in projects}
+    unfit = [name for name, choice in alone.items() if choice is None]
+    nearest = [pair for name in unfit for pair in user.nearest(channel, name)[: max(_NEAREST_SHOWN // len(unfit), 1)]]
+    if json:
+        rows = [{"wheel": offer.entry.name, "index_url": redact(offer.index_url), "why": why} for offer, why in nearest]
+        print_json({"wheel": None, "wheels": [], "torch": None, "command": None, "nearest": rows})
+    if not unfit:
+        listed = "".join(f"\n  {name}: torch {choice.torch}" for name, choice in alone.items() if choice)
+        return StageFailed(
+            f"No one torch has wheels of all these projects that fit each other. Their newest are for:{listed}",
+            "Name fewer with --project, or ask whoever keeps the channel to build them in one run.",
+        )
+    torch = f"torch {user.torch}" if user.torch else "no torch yet"
+    of_which = f" of {', '.join(unfit)}" if len(projects) > 1 else ""
+    cause = (
+        f"No wheel{of_which} fits Python {user.python.minor} with {torch} on {', '.join(user.chips or user.families)}."
+    )
+    listed = "".join(f"\n  {offer.entry.name}\n    {'; '.join(why)}" for offer, why in nearest)
+    hints = ["Use an environment that fits, or build a wheel with `apex-wheels build`."]
+    if rest := [name for name in projects if name not in unfit]:
+        hints.append(f"To install only the others: --project {','.join(rest)}")
+    willing = replace(user, keeps_torch=False)
+    if other := willing.choose([channel], projects):
+        hints.append(f"To replace your torch with {other.torch}:\n  {willing.lines(other).command(PIP)}")
+    cause += f" The nearest are:{listed}" if nearest else " Those that it had were yanked, or failed their test."
+    return StageFailed(cause, "\n".join(hints))

@@ -1,10 +1,7 @@
 """`invoke status`, `doctor` and `clean`."""
 
-import re
-import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from apex_wheels.cli.common import Setup, command, print_json, print_table, say
@@ -152,43 +149,29 @@ def _installation(
     interpreter: str, project: str, gfx: Sequence[str], channel: str, to: str | None
 ) -> "tuple[list[Finding], Advice]":
     from apex_wheels.cli.planning import machine_family
-    from apex_wheels.operate.advice import advise
-    from apex_wheels.operate.installation import Installation, index_of_torch
-    from apex_wheels.plan.addresses import find_projects
+    from apex_wheels.operate.advice import advise, readable_channels, verdicts_on_installed
+    from apex_wheels.operate.environment import distributions_named, find_user
+    from apex_wheels.operate.installation import examine_projects
     from apex_wheels.publish.destination import Destination
-    from apex_wheels.system.interpreters import describe
-    from apex_wheels.toolchains import working_chips
+    from apex_wheels.publish.lines import ALL
 
     setup = Setup.load()
-    config, named = setup.config, typed_path(interpreter)
-    executable = shutil.which(named / "bin" / "python" if named.is_dir() else named)
-    try:
-        found = describe(Path(executable).absolute()) if executable else None
-    except (StageFailed, ValueError, IndexError) as error:
-        raise UsageError(f"{executable} is not a working Python 3.10 or newer:\n{error}") from None
-    if found is None:
-        raise UsageError(
-            f"--interpreter {interpreter}: there is no such program.", "Name a Python, or its environment."
-        )
-
-    selected = Selection.parse(config, gfx=gfx).families or ()
-    chips = [chip for name in selected for chip in config.families[name].chips] or working_chips()
-    chips = list(dict.fromkeys(chips))
-    covering = config.families_for(chips)
-    families = list(dict.fromkeys([*selected, *sorted(covering, key=lambda name: not config.families[name].indexed)]))
+    config = setup.config
+    user = find_user(config, gfx, interpreter)
+    user = replace(user, families=user.families or [machine_family(config)], keeps_torch=False)
     names = [channel or "dev"] if channel or to else ["release", "nightly", "dev"]
-    channels = [
+    destinations = [
         Destination.choose(config, setup.workspace, known(name, config.channels, "channel"), to) for name in names
     ]
-    any_name = [project.strip()] if re.fullmatch(r"\s*\w[\w-]*\s*", project) else []  # it may not be installed at all
-    others = [*any_name, *found.packages]
-    name, *more = find_projects(project or DEFAULT_PROJECT.name, config, setup.workspace, others=others).names
-    if more:
-        raise UsageError("--interpreter examines one project at a time.")
-    recipe = config.projects.get(name)
-    ops, distribution = (recipe.ops, recipe.distribution) if recipe else ((), name)
-    findings = list(Installation(found, chips, ops, index_of_torch(found, config), distribution).findings())
-    return findings, advise(found, config, families or [machine_family(config)], channels, name)
+    projects = distributions_named(project or DEFAULT_PROJECT.name, config)
+    with readable_channels(destinations, user.families) as channels:
+        if ALL in projects:
+            projects = next(filter(None, map(user.all_projects, channels)), [])
+        if not projects:
+            raise UsageError("No channel has a project for this GPU.", "Name the projects, or the channel with --to.")
+        findings = examine_projects(user.python, user.chips, config, projects)
+        findings += verdicts_on_installed(user, channels, projects)
+        return findings, advise(user, config, channels, projects)
 
 
 @command(caches="Also empty the caches that work folders share: environments, SDKs, git and compiled objects")
