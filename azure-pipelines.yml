@@ -105,7 +105,9 @@ stages:
               path: .cache/ccache
               key: objects | "$(JOB_NAME)" | "$(Build.BuildId)"
               restoreKeys: objects | "$(JOB_NAME)"
-          - bash: mkdir -p .cache/ccache && invoke build --torch "$JOB_TORCH" --gfx "$JOB_GFX" --no-smoke
+          - bash: >-
+              mkdir -p .cache/ccache &&
+              invoke build --torch "$JOB_TORCH" --gfx "$JOB_GFX" --project "$JOB_PROJECTS" --no-smoke
             displayName: Build and audit
             timeoutInMinutes: "330" # leaves time to keep the logs
           - bash: find .work/dist -name last-good -prune -exec rm -r {} +
@@ -156,7 +158,7 @@ stages:
               projects: $(JOB_PROJECTS)
           - template: .azure/collect.yml
             parameters:
-              artifacts: build-$(JOB_NAME)@*
+              artifacts: build-$(JOB_NAME)*
           - bash: invoke smoke --torch "$JOB_TORCH" --gfx "$JOB_GFX"
             displayName: Test on the GPU
             timeoutInMinutes: "90"

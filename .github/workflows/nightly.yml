@@ -92,6 +92,7 @@ jobs:
     env:
       JOB_TORCH: ${{ matrix.torch }}
       JOB_GFX: ${{ matrix.gfx }}
+      JOB_PROJECTS: ${{ matrix.projects }}
     steps:
       - uses: actions/checkout@v6
       - uses: ./.github/actions/setup
@@ -107,7 +108,7 @@ jobs:
           key: objects/${{ matrix.name }}/${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: objects/${{ matrix.name }}/
       - name: Build and audit
-        run: invoke build --torch "$JOB_TORCH" --gfx "$JOB_GFX" --no-smoke
+        run: invoke build --torch "$JOB_TORCH" --gfx "$JOB_GFX" --project "$JOB_PROJECTS" --no-smoke
         timeout-minutes: 330 # leaves time to keep the logs
       - name: Keep wheels, manifests and logs
         uses: actions/upload-artifact@v6
@@ -195,8 +196,9 @@ jobs:
           name: lock
       - uses: actions/download-artifact@v7
         with:
-          name: build-${{ matrix.name }}
+          pattern: build-${{ matrix.name }}*
           path: .work/dist
+          merge-multiple: true
       - name: Test on the GPU
         run: invoke smoke --torch "$JOB_TORCH" --gfx "$JOB_GFX"
         timeout-minutes: 90

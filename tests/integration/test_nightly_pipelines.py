@@ -85,6 +85,9 @@ def test_a_good_night_and_then_a_bad_one(world, service):
     assert night.failed == [], night.log
     assert night.roles == ["nightly", "nightly"]
     assert wheels_in(index / "v2") == wheels_in(index / "v2-staging") == ["gfx94X-dcgpu"]
+    for kind in ("v2", "v2-staging"):  # AMD deletes its nightlies, so the channel has its own copy
+        lines = (index / kind / "gfx94X-dcgpu/all-release2.9.txt").read_text()
+        assert f"torch @ {index.as_uri()}/_torch/" in lines and world.index.folder.parent.as_uri() not in lines
     assert "1 passed" in night.summary
     assert json.loads((night.artifacts["lock"] / "lock.json").read_text())["build"]["ops"] == ["all"]
     assert (night.artifacts["junit"] / ".work/dist" / CELL / "smoke.xml").is_file()
@@ -142,3 +145,29 @@ def test_a_manual_run_goes_to_dev_and_its_inputs_stay_text(world, service):
     assert "--allow-untested publishes it" in run.log
     assert wheels_in(world.root / "dev/v2-staging") == ["gfx94X-dcgpu"] * 2 and not (world.root / "dev/v2").exists()
     assert "| release/2.9 (extra) | gfx94X-dcgpu |" in run.summary
+
+
+def test_the_projects_are_the_settings_unless_the_variable_or_the_run_names_others(world, service):
+    def locked(**inputs):
+        run = service.run(scheduled=not inputs, last_job="lock", **inputs)
+        assert run.failed == [], run.log
+        return set(json.loads((run.artifacts["lock"] / "lock.json").read_text())["projects"])
+
+    for name in ("one", "two"):
+        commit(world.root / name, {"setup.py": VISION_SETUP.replace("torchvision", name), "version.txt": "1.0"})
+        world.configure(f"projects.{name}", distribution=name, origin=(world.root / name).as_uri())
+    world.configure("matrix", projects=["one", "two"])
+    world.configure("channels.nightly", root=str(world.root / "nightly"), repository="team/wheels")
+    world.configure("channels.dev", root=str(world.root / "dev"))
+    assert locked() == {"one", "two"}
+    service.settings["PROJECTS"] = "apex, two"
+    assert locked() == {"apex", "two"}
+    assert locked(project="one") == {"one"}
+
+
+@pytest.mark.parametrize(("channel", "root"), [("nightly", None), ("dev", None), ("nightly", "in-the-checkout")])
+def test_a_run_whose_index_would_be_lost_with_the_runner_builds_nothing(world, service, channel, root):
+    world.configure("channels.nightly", repository="team/wheels", **{"root": root} if root else {})
+    run = service.run(scheduled=channel == "nightly")
+    assert run.failed == ["lock"] and f"channels.{channel}.root" in run.log, run.log
+    assert not any(name.startswith("build") for name in run.machines)

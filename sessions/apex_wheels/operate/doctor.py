@@ -68,8 +68,10 @@ def to_build(
     if git.ok and uv.ok and work.ok and cache.ok:
         lock = resolve()
         for cell in {(cell.torch, cell.gfx): cell for cell in cells}.values():
-            job = Job(lock, cell, project_named(lock.projects[0]), workspace, config)
-            yield check(f"{cell.torch} for {cell.gfx}", partial(_upstream, job))
+            for name in lock.projects_of(cell):
+                whose = f"{name}, " if len(lock.projects) > 1 else ""
+                job = Job(lock, cell, project_named(name), workspace, config)
+                yield check(f"{whose}{cell.torch} for {cell.gfx}", partial(_upstream, job))
 
 
 def to_test(config: Config, cells: Sequence[Cell]) -> Iterator[Finding]:
@@ -124,7 +126,7 @@ def _slurm() -> str:
 
 
 def _upstream(job: Job) -> str:
-    if problem := job.lock.problem_of(job.cell):
+    if problem := job.problem:
         raise problem.error()
     # An installed toolchain can be checked as it is; a locked one would have to be downloaded first.
     compiler = f", {set_up(job).versions.compiler}" if job.torch.preinstalled else ""

@@ -4,10 +4,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from apex_wheels.plan.config import Config
+from apex_wheels.projects import torch_builder
 from apex_wheels.records.cell import Cell, branch_label
+from apex_wheels.records.lock import Lock
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.workspace import fingerprint
 
@@ -20,6 +22,8 @@ class Group:
     """One family, so that one runner can test it all. Its Pythons share a torch, an SDK and compiled kernels."""
 
     cells: tuple[Cell, ...]
+    projects: tuple[str, ...] = ()
+    is_part: bool = False  # the other projects of these cells have jobs of their own
 
     @property
     def gfx(self) -> str:
@@ -36,7 +40,8 @@ class Group:
     @property
     def name(self) -> str:
         first, *others = map(branch_label, self.branches)
-        return f"{first}-to-{others[-1]}-{self.gfx}" if others else f"{first}-{self.gfx}"
+        place = f"{first}-to-{others[-1]}-{self.gfx}" if others else f"{first}-{self.gfx}"
+        return f"{place}-{self.projects[0]}" if self.is_part else place
 
     @property
     def selection(self) -> dict[str, str]:
@@ -62,17 +67,43 @@ def group_cells(cells: Iterable[Cell], limit: int | None = None) -> list[Group]:
     return groups
 
 
+def split_by_project(group: Group, lock: Lock, most: int | None = None) -> list[Group]:
+    """A job for each circle of projects that need each other, so that one which hangs stops no other."""
+    circles = [{name} for name in group.projects]
+    links = [{name, *needs} for cell in group.cells for name, needs in lock.sources_of(cell).needs.items()]
+    for link in [set(group.projects)] if torch_builder(group.projects) else links:
+        joined = [circle for circle in circles if circle & link]
+        circles = [circle for circle in circles if circle not in joined] + ([set().union(*joined)] if joined else [])
+    circles.sort(key=min)
+    count = min(len(circles), most or len(circles))
+    shares = [set().union(*circles[number::count]) for number in range(count)]
+    return [replace(group, projects=tuple(sorted(share)), is_part=count > 1) for share in shares]
+
+
 def ci_matrices(
-    groups: Sequence[Group], config: Config, service: str, projects: Sequence[str] = ()
+    groups: Sequence[Group], config: Config, service: str, lock: Lock | None = None, projects: Sequence[str] = ()
 ) -> dict[str, object]:
-    """The build and the smoke matrix, in the shape that the service takes."""
-    build = [{"name": group.name, "projects": ",".join(projects), **group.selection} for group in groups]
+    """The build and the smoke matrix, in the shape that the service takes. Only a lock knows who needs whom."""
+
+    def described(group: Group) -> dict[str, str]:
+        return {"name": group.name, "projects": ",".join(group.projects), **group.selection}
+
+    whole = [replace(group, projects=_buildable(group, lock) if lock else tuple(projects)) for group in groups]
+    most = MAX_JOBS // len(groups)
+    parts = [part for group in whole for part in split_by_project(group, lock, most)] if lock else whole
+    build = list(map(described, parts))
     families = {group.gfx: config.families.get(group.gfx) for group in groups}
     runners = {name: str(family.runner) for name, family in families.items() if family and family.must_be_tested}
-    smoke = [job | {"runner": runners[job["gfx"]]} for job in build if job["gfx"] in runners]
+    smoke = [described(group) | {"runner": runners[group.gfx]} for group in whole if group.gfx in runners]
     if service == "azure":
         return {"build": _for_azure(build), "smoke": _for_azure(smoke)}
     return {"build": build, "smoke": smoke}
+
+
+def _buildable(group: Group, lock: Lock) -> tuple[str, ...]:
+    """A project that could not be locked takes no machine. `status` reports it from the lock."""
+    pairs = [(cell, name) for cell in group.cells for name in lock.projects_of(cell)]
+    return tuple(dict.fromkeys(name for cell, name in pairs if not lock.problem_of(cell, name)))
 
 
 def _for_azure(jobs: Sequence[dict[str, str]]) -> dict[str, dict[str, str]]:

@@ -8,13 +8,13 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from apex_wheels.operate.groups import Group, group_cells
+from apex_wheels.operate.groups import Group, group_cells, split_by_project
 from apex_wheels.pipeline.build import refuse_broken_lock
 from apex_wheels.pipeline.run import CellOutcome
 from apex_wheels.pipeline.smoke import NotTested
@@ -95,9 +95,10 @@ def run_on_slurm(verb: Verb, jobs: Sequence[Job], command: Sequence[str]) -> lis
     batches: list[_Batch] = []
     with contextlib.ExitStack() as stack:
         stack.callback(_cancel, batches)
-        for group in group_cells(dict.fromkeys(job.cell for job in ready)):
-            members = [job for job in ready if job.cell in group.cells]
-            batches.append(batch := _Batch(members, [_read_result(job) for job in members]))
+        for group in _groups(verb, ready):
+            members = [job for job in ready if job.cell in group.cells and job.project.name in group.projects]
+            batch = _Batch(members, [_read_result(job) for job in members])
+            batches.append(batch)
             prefix = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{verb}-{group.name}-"
             folder = Path(tempfile.mkdtemp(prefix=prefix, dir=workspace.root / "slurm"))
             stack.enter_context(exclusive(folder))
@@ -111,6 +112,14 @@ def run_on_slurm(verb: Verb, jobs: Sequence[Job], command: Sequence[str]) -> lis
     ]
     order = {job.title: number for number, job in enumerate(jobs)}
     return sorted(outcomes, key=lambda outcome: order[outcome.job.title])
+
+
+def _groups(verb: Verb, jobs: Sequence[Job]) -> Iterator[Group]:
+    """Tests have time limits of their own, so the projects of a cell share a GPU job."""
+    for group in group_cells(dict.fromkeys(job.cell for job in jobs)):
+        projects = dict.fromkeys(job.project.name for job in jobs if job.cell in group.cells)
+        whole = replace(group, projects=tuple(projects))
+        yield from split_by_project(whole, jobs[0].lock) if verb == "build" else [whole]
 
 
 def _obstacle(verb: Verb, job: Job) -> ApexWheelsError | None:
@@ -149,6 +158,7 @@ def _submit(verb: Verb, group: Group, members: Sequence[Job], command: Sequence[
         "APEX_WHEELS_CACHE": workspace.cache,
     }
     log = folder / "job.log"
+    command = [*command, f"--project={','.join(group.projects)}"]
     options = {
         "job-name": f"{verb}-{group.name}",
         "nodes": 1,

@@ -7,7 +7,8 @@ from apex_wheels.cli.common import Setup, command, print_json, say
 from apex_wheels.plan.config import Config, known
 from apex_wheels.plan.matrix import Selection, exclusion, split_commas
 from apex_wheels.records.cell import Cell
-from apex_wheels.system.errors import UsageError
+from apex_wheels.records.lock import Lock
+from apex_wheels.system.errors import Refused, UsageError
 
 
 @command(
@@ -41,7 +42,7 @@ def matrix(
         reasons = {cell: _why_nothing_is_built(config, cell, projects) for cell in selection.cells(config)}
     if ci:
         # A cell whose upstream is broken takes no machine; `status` reports it from the lock.
-        wanted = [cell for cell, reason in reasons.items() if not reason and not (lock and lock.problem_of(cell))]
+        wanted = [cell for cell, reason in reasons.items() if not reason and (not lock or _has_work(lock, cell))]
         if excluded or not wanted:
             raise UsageError("There is no cell to hand to a CI service.", "Check the selection and the lock.")
         if channel:
@@ -65,6 +66,10 @@ def matrix(
             say(cell.name)
 
 
+def _has_work(lock: Lock, cell: Cell) -> bool:
+    return any(not lock.problem_of(cell, project) for project in lock.projects_of(cell))
+
+
 def _project_names(config: Config, text: str) -> list[str]:
     """An entry of matrix.projects that has no recipe stays as it is written, so that nothing is fetched."""
     if text.strip().lower() not in ("", "all"):
@@ -84,14 +89,20 @@ def _require_publishable(setup: Setup, channel: str) -> None:
     from apex_wheels.publish.trust import require_trusted
 
     name = known(channel, setup.config.channels, "channel")
-    require_trusted(Destination.choose(setup.config, setup.workspace, name), os.environ)
+    destination = Destination.choose(setup.config, setup.workspace, name)
+    require_trusted(destination, os.environ)
+    if destination.in_checkout:
+        raise Refused(
+            f"{destination.root} lies in this job's own folder, which is gone after the job.",
+            f"Set channels.{name}.root to a bucket, or to a folder that outlives the run.",
+        )
 
 
 def _hand_to(service: str, cells: Sequence[Cell], projects: Sequence[str], setup: Setup, json: bool) -> None:
     from apex_wheels.cli.ci import hand_over
     from apex_wheels.operate.groups import MAX_JOBS, ci_matrices, group_cells
 
-    matrices = ci_matrices(group_cells(cells, MAX_JOBS), setup.config, service, projects)
+    matrices = ci_matrices(group_cells(cells, MAX_JOBS), setup.config, service, setup.replayed_lock(), projects)
     hand_over(service, matrices, quiet=json)
     if json:
         print_json(matrices)

@@ -1,0 +1,40 @@
+"""A run takes in the team's projects that its own projects need, and builds those first."""
+
+import pytest
+
+from apex_wheels.records.lock import Lock
+from tests.support.team import write_project
+
+
+@pytest.fixture
+def lock_of(world, call):
+    requires = {"top": ["Middle>=1"], "middle": ["base"], "base": [], "apart": [], "tester": [], "quiet": []}
+    for name, needed in requires.items():
+        world.configure(f"projects.{name}", distribution=name, origin=write_project(world.root / name, requires=needed))
+    world.configure("projects.tester.smoke", test_requires=["base"])
+    world.configure("projects.quiet", needs=["apart"])
+    world.configure("matrix", projects=["top", "middle", "base", "tester", "quiet"])
+
+    def lock(*words):
+        path = world.home / call.json("lock", *words)["path"]
+        return Lock.read(path)
+
+    return lock
+
+
+@pytest.mark.parametrize(
+    ("asked", "built"),
+    [("top", ("base", "middle", "top")), ("tester", ("base", "tester")), ("quiet", ("apart", "quiet"))],
+)
+def test_what_is_needed_is_built_first_and_never_taken_from_an_index(lock_of, asked, built):
+    lock = lock_of("--project", asked)
+    (entry,) = lock.cells.values()
+    assert lock.projects_of(entry.cell) == built and not entry.problems
+    assert not any(pin.startswith(built) for pin in lock.packages_of(entry.cell).pins)
+
+
+def test_projects_that_need_each_other_are_both_built(world, lock_of):
+    world.configure("projects.apart", needs=["quiet"])
+    lock = lock_of("--project", "apart")
+    (entry,) = lock.cells.values()
+    assert set(lock.projects_of(entry.cell)) == {"apart", "quiet"}
