@@ -14,7 +14,7 @@ from pathlib import Path
 from apex_wheels.records.manifest import MANIFEST_NAME, Manifest
 from apex_wheels.records.smoke import SMOKE_NAME, SmokeRecord
 from tools.mirror.origins import git, unpack_apex
-from tools.mirror.today_tree import PATCHES, PORTING_PATCHES, upstream_setup, write_today_tree
+from tools.mirror.today_tree import PATCHES, PORTING_PATCHES, adapt_to_nvidia, upstream_setup, write_today_tree
 
 CHECKOUT = Path(__file__).parents[2]
 SETTINGS_2021 = Path(__file__).with_name("apex-2021.toml")
@@ -60,7 +60,8 @@ class Bench:
         tree.mkdir(parents=True)
         git(tree, "init", "--initial-branch=master")
         if source == TODAY:
-            write_today_tree(tree, upstream_setup(), for_nvidia=True)
+            write_today_tree(tree, upstream_setup())
+            adapt_to_nvidia(tree)
         else:
             unpack_apex(tree)
             for patch in PORTING_PATCHES if source == PORTED_2021 else sorted(PATCHES.glob("*.patch")):

@@ -44,7 +44,7 @@ class {builder}({base}):
 """
 NVIDIA_ONLY = """
     def is_compatible(self, verbose=False):
-        return not self.is_rocm_pytorch()
+        return super().is_compatible() and not self.is_rocm_pytorch()
 """
 SHIM = """\
 import functools

@@ -80,7 +80,7 @@ def _key(setup_py: Path | None) -> str:
     return recipe(*code, *(path for path in files if path.suffix != ".pyc"), *PORTING_PATCHES, setup_py or "")
 
 
-def write_today_tree(tree: Path, setup_py: Path | None, *, for_nvidia: bool = False) -> None:
+def write_today_tree(tree: Path, setup_py: Path | None) -> None:
     """Fill an empty folder. Without `setup_py`, a short one of ours takes its place."""
     _start_from_2021(tree)
     with tempfile.TemporaryDirectory() as scratch:
@@ -100,8 +100,7 @@ def write_today_tree(tree: Path, setup_py: Path | None, *, for_nvidia: bool = Fa
     write_jit_layout(tree)
     write(tree / "MANIFEST.in", "recursive-include apex/csrc *\nrecursive-include apex/contrib/csrc *\n")
     if setup_py:
-        setup = Source.read(setup_py)
-        (_without_hip(setup) if for_nvidia else setup).write(tree, "setup.py")
+        shutil.copyfile(setup_py, tree / "setup.py")
 
 
 def _start_from_2021(tree: Path) -> None:
@@ -220,7 +219,11 @@ def _update_optimizers(tree: Path) -> None:
     old_adam.replace("THCudaCheck", "AT_CUDA_CHECK").write(contrib)
 
 
-def _without_hip(setup: Source) -> Source:
-    """Upstream's script fails on a CUDA torch in two places."""
-    setup = setup.substitute(r"int\(torch\.version\.hip\.split", 'int((torch.version.hip or "0.0").split')
-    return setup.replace("_, bare_metal_version = ", "_, bare_metal_version, _ = ")
+def adapt_to_nvidia(tree: Path) -> None:
+    """The JIT style is for ROCm alone: its script fails on a CUDA torch, and no op can be compiled at first use."""
+    setup = (tree / "setup.py").read_text(encoding="utf-8")
+    setup = setup.replace("int(torch.version.hip.split", 'int((torch.version.hip or "0.0").split')
+    write(tree / "setup.py", setup.replace("_, bare_metal_version = ", "_, bare_metal_version, _ = "))
+    only_from_the_tree = r'\1return not __name__.startswith("apex.")'
+    builders = Source.read(tree / "op_builder/builder.py")
+    builders.substitute(r"(def is_compatible.*?)return True", only_from_the_tree).write(tree / "op_builder")
