@@ -1,14 +1,17 @@
 """The mends in a finished wheel, under a real torch on the CPU: the 2021 classes, and kernels with known faults."""
 
 import json
+import re
 import shutil
 import subprocess
+from fnmatch import filter as matching
 from pathlib import Path
 
 import pytest
 
 from apex_wheels.projects import DEFAULT_PROJECT
 from apex_wheels.projects.apex.runtime import read_mends
+from apex_wheels.projects.apex.standalone import runtime
 from apex_wheels.projects.base import UnpackedWheel
 from apex_wheels.system.interpreters import Torch
 from apex_wheels.toolchains import toolchain_of
@@ -24,6 +27,18 @@ LOADER = """
 import sys, _apex_runtime, kernels
 sys.modules[__name__] = library = kernels.load(__name__)
 _apex_runtime.mend(library.__name__, library)
+"""
+LIST_CHECKS = """
+import json, sys
+from unittest import mock
+sys.path.insert(0, sys.argv[1])
+sys.modules |= dict.fromkeys(["apex", "apex.optimizers", "apex.normalization", *sys.argv[2:]], mock.Mock())
+from checks import suite
+types = ["float32", "float16", "bfloat16"]
+session = mock.Mock(prebuilt=sys.argv[2:], seed="", device="cpu")
+session.spec = {"adam_dtypes": types, "norm_dtypes": types, "rms_norm": True}
+suite.run(session)
+print(json.dumps(["{}: {}".format(*call.args) for call in session.check.call_args_list]))
 """
 
 
@@ -66,3 +81,14 @@ def test_a_usual_step_keeps_its_bits_and_its_memory_is_not_held(mended, unmended
     assert mended[1]["usual__state_is_freed"] == "right"
     assert mended[1]["usual__bits"] == unmended[1]["usual__bits"]
     assert len(mended[1]["usual__bits"]) == 64
+
+
+def test_each_mend_names_checks_that_the_gate_runs_and_is_in_the_manual(python):  # noqa: F811
+    command = [python, "-B", "-c", LIST_CHECKS, DEFAULT_PROJECT.checks.parent, *OPS]
+    titles = json.loads(subprocess.check_output(command))
+    manual = (Path(__file__).parents[2] / "docs/reference/mends.md").read_text()
+    for mend in MENDS:
+        text = (Path(runtime.__file__).with_name("mends") / f"{mend.name}.py").read_text()
+        patterns = re.findall(r'"([^"]+)"', text.split('"""')[1].partition("Check")[2])
+        assert patterns and all(matching(titles, pattern) for pattern in patterns), mend.name
+        assert f"`{mend.name}`" in manual

@@ -172,6 +172,13 @@ def mixed_types():
 
 
 @program
+def mixed_types__called_directly():
+    flag, tensors = torch.zeros(1, dtype=torch.int32, device=DEVICE), [half(8), half(2), random(4), half(6)]
+    total, each = amp_C.multi_tensor_l2norm(2048, flag, [tensors], True)
+    same([total, *each], [torch.cat(tensors).norm(), *(one.float().norm() for one in tensors)])
+
+
+@program
 def adam_capturable():
     ours, theirs = twins(*(random(3, dtype=torch.bfloat16) for _ in range(70)), random(3, dtype=torch.float16))
     optimizer, reference = adams(ours, theirs, capturable=True)
@@ -358,7 +365,7 @@ def softmaxes(name, scores, *masks):
     library, scale = op(name), 0.5
     leaf, slope = scores.detach().float().requires_grad_(), random(*scores.shape, dtype=scores.dtype)
     hidden = torch.ones(scores.shape[1:], device=DEVICE).triu(1).bool() if scores.dim() == 3 else torch.tensor(False)
-    expected = (leaf * scale).masked_fill(masks[0] if masks else hidden.to(DEVICE), -10000).softmax(-1)
+    expected = (leaf * scale).masked_fill(masks[0].bool() if masks else hidden.to(DEVICE), -10000).softmax(-1)
     expected.backward(slope.float())
     output = library.forward(scores, *masks, scale)
     same([output, library.backward(slope, output, scale)], [expected, leaf.grad], 0.01)
@@ -373,7 +380,7 @@ def softmax_layouts():
     set_limit(2**31 if DEVICE == "cuda" else LIMIT)
     for scores in (half(2, 2, 16, 8).mT, half(2, 2, 8, 67), half(0, 2, 8, 8)):
         softmaxes("scaled_softmax_cuda", scores)
-        softmaxes("scaled_masked_softmax_cuda", scores, random(1, 1, *scores.shape[2:]) > 1)
+        softmaxes("scaled_masked_softmax_cuda", scores, (random(1, 1, *scores.shape[2:]) > 1).long())
     softmaxes("scaled_upper_triang_masked_softmax_cuda", half(8 if DEVICE == "cuda" else 1, 67, 67))
 
 

@@ -57,8 +57,9 @@ def _correct(builder_class: Any) -> None:
             if builder.name not in _compiled:
                 with paired_torch(), _ready_to_compile(builder.name):
                     builder_class._is_rocm_pytorch = None  # it may remember an answer from before the SDK was found
-                    _compiled[builder.name] = upstream_load(builder, *arguments, **options)
-                mend(builder.name, _compiled[builder.name])
+                    library = upstream_load(builder, *arguments, **options)
+                mend(builder.name, library)
+                _compiled[builder.name] = library
             return _compiled[builder.name]
 
     builder_class.load = load

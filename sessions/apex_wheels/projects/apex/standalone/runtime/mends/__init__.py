@@ -8,6 +8,7 @@ Where several mends meet a call, they get it in the order of their names.
 import collections
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -49,9 +50,22 @@ def around(owner: Any, name: str, mend: Function) -> None:
 
     @functools.wraps(getattr(owner, name))
     def mended(*arguments: Any, **options: Any) -> Any:
-        return mend(upstream, *arguments, **options)
+        try:
+            return mend(upstream, *arguments, **options)
+        except TypeError:
+            if _takes(mend, upstream, *arguments, **options):
+                raise
+        return upstream(*arguments, **options)  # this source's function is another than the mend knows
 
     setattr(owner, name, mended)
+
+
+def _takes(function: Function, /, *arguments: Any, **options: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except TypeError:
+        return False
+    return True
 
 
 def packed(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ was found in order is known again by the identity of its tensors.
 """
 
 import functools
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from ._optimizers import for_parameters, identities
 
 Lists = Sequence[Sequence[Tensor]]
 
+# How many of a function's first options hold one number for each tensor.
+NUMBERS_FOR_EACH = {"lamb_stage1_cuda": 1, "lamb_stage2_cuda": 2, "lars": 2, "novograd": 1}
 _STATE = 2  # an optimizer's lists are the gradients, the parameters, and then its state
 _OPTIMIZERS = ("adam", "adam_capturable", "adam_capturable_master", "sgd", "adagrad", "lamb", "lamb_mp", "novograd")
 _MOST_REMEMBERED = 1024  # the set of parameters with a gradient may differ in every step
@@ -27,6 +30,7 @@ class _InOrder(NamedTuple):
     watchers: list[Any]  # forget this entry when a tensor dies, for another may then take its identity
 
 
+_dtype = operator.attrgetter("dtype")
 _in_order: dict[bytes, _InOrder] = {}
 _careful: dict[tuple[str, str], Function] = {}  # by library and function: upstream's, inside the mends
 
@@ -89,6 +93,8 @@ def _have_usual_sizes(tensors: Sequence[Tensor]) -> bool:
 def _is_usual(lists: Lists) -> bool:
     if not lists or not _have_usual_sizes(lists[0]):
         return False
+    if any(len(set(map(_dtype, tensors))) > 1 for tensors in lists):
+        return False
     return len(lists) == 1 or len({tuple(map(torch.Tensor.is_contiguous, tensors)) for tensors in lists}) == 1
 
 
@@ -99,7 +105,7 @@ def _is_usual_step(lists: Lists) -> bool:
     key = identities(state)
     known = _in_order.get(key)
     if known is None:
-        usual = _is_usual(lists) and len({parameter.dtype for parameter in parameters}) == 1
+        usual = _is_usual(lists)
         if usual:
             _remember(key, state)
         return usual
@@ -129,10 +135,15 @@ def spare_lambs_norm(module: Any) -> None:
     around(getattr(module, "FusedLAMB", None), "step", _step_lamb)
 
 
+def _survey(parameters: Sequence[Tensor]) -> tuple[bool, set[Any]]:
+    return _have_usual_sizes(parameters), {each.dtype for each in parameters if each.itemsize == 2}
+
+
 def _step_lamb(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
-    """Its norm of all gradients comes with no state to be known by, but their sizes are those of the parameters."""
+    """Its norm of all gradients comes with no state to be known by, but they are like the parameters."""
     norm = getattr(optimizer, "multi_tensor_l2norm", None)
-    if not all(for_parameters(optimizer, _have_usual_sizes)) or not hasattr(norm, "__wrapped__"):
+    usual_sizes, narrow_types = zip(*for_parameters(optimizer, _survey), strict=True)
+    if not all(usual_sizes) or len(set().union(*narrow_types)) > 1 or not hasattr(norm, "__wrapped__"):
         return upstream(optimizer, *arguments, **options)
     optimizer.multi_tensor_l2norm = norm.__wrapped__  # type: ignore[union-attr]
     try:

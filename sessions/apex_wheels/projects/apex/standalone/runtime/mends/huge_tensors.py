@@ -8,16 +8,12 @@ from typing import Any
 import torch
 
 from . import TOO_MANY, Function, Tensor, mends
-from ._lists import Lists, in_pieces, repeated, sizes_of, when_odd
+from ._lists import NUMBERS_FOR_EACH, Lists, in_pieces, repeated, sizes_of, when_odd
 
-# The functions that treat each element alone, and how many of their first options hold one number for each tensor.
-_ELEMENTWISE = {
-    **dict.fromkeys(("scale", "axpby", "sgd", "adagrad", "adam", "adam_capturable", "adam_capturable_master"), 0),
-    **dict.fromkeys(("fused_adam", "fused_adam_capturable", "fused_adam_with_param_remainders"), 0),
-    **dict.fromkeys(("adam_mt", "maybe_cast_mt"), 0),
-    "lamb_stage1_cuda": 1,
-    "lamb_stage2_cuda": 2,
-    "lars": 2,
+_ELEMENTWISE = {  # the functions that treat each element alone
+    *("scale", "axpby", "sgd", "adagrad", "adam", "adam_capturable", "adam_capturable_master"),
+    *("lamb_stage1_cuda", "lamb_stage2_cuda", "lars"),
+    *("fused_adam", "fused_adam_capturable", "fused_adam_with_param_remainders", "adam_mt", "maybe_cast_mt"),
 }
 
 
@@ -33,7 +29,7 @@ def _split(name: str, proceed: Function, chunk_size: int, flag: Tensor, lists: L
         raise RuntimeError(f"apex's {name} cannot take a tensor of 2^31 elements or more: split that parameter.")
     pieces, counts = in_pieces(lists)
     if name in _ELEMENTWISE:
-        for_each = [repeated(numbers, counts) for numbers in more[: _ELEMENTWISE[name]]]
+        for_each = [repeated(numbers, counts) for numbers in more[: NUMBERS_FOR_EACH.get(name, 0)]]
         return proceed(chunk_size, flag, pieces, *for_each, *more[len(for_each) :])
     total, of_pieces = proceed(chunk_size, flag, pieces, *more)
     if not len(of_pieces):  # the norm of each was not asked for

@@ -1,4 +1,4 @@
-"""The scaled softmaxes take tensors of any layout, an empty batch, and any number of keys.
+"""The scaled softmaxes take tensors of any layout, masks of any type, an empty batch, and any number of keys.
 
 Upstream takes every tensor for contiguous, and loads four keys at once from a long row, wherever that ends.
 Checks: "*softmax: *, transposed tensors", "*softmax: *, an empty batch" and "*softmax: *, odd numbers of keys".
@@ -26,6 +26,8 @@ def _call(is_forward: bool, upstream: Function, *arguments: Any) -> Tensor:
     scores = tensors[0]
     if not scores.numel():
         return torch.empty_like(scores)
+    if is_forward:  # a mask is read as bytes
+        tensors[1:] = [mask if mask.itemsize == 1 else mask != 0 for mask in tensors[1:]]
     keys = scores.shape[-1]
     extra = -keys % 4 if keys > _LOADED_SINGLY else 0
     if not extra:
