@@ -1,21 +1,33 @@
 """Which builds may share a precompiled header. The real g++ makes them, from a small header."""
 
+import subprocess
+
 import pytest
 
+from apex_wheels.compile.launching import STANDALONE
 from apex_wheels.compile.standalone.precompile import Header
 from tests.support.world import write_files
 
+OPTIONAL = "#if __has_include(<lib/extra.cfg>)\n#endif\n"
 INCLUDES = "#include <lib/outer.h>\n"
 
 
+@pytest.fixture(scope="module")
+def tracer(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tracer") / "tracer.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-w", STANDALONE / "tracer.c", "-o", path], check=True)
+    return path
+
+
 @pytest.fixture
-def header(tmp_path, monkeypatch):
-    files = {"torch/lib/outer.h": "#include <lib/inner.h>\n", "torch/lib/inner.h": "#pragma once\n"}
+def header(tmp_path, monkeypatch, tracer):
+    files = {"torch/lib/outer.h": "#include <lib/inner.h>\n", "torch/lib/inner.h": OPTIONAL}
     write_files(tmp_path, files | {"scratch/tmp/note": "", "scratch/tree/csrc/a.cpp": INCLUDES})
     (tmp_path / "scratch/torch").symlink_to(tmp_path / "torch")
+    (tmp_path / "scratch/tracer.so").symlink_to(tracer)
     monkeypatch.chdir(tmp_path / "scratch/tree")
     settings = {"scratch": str(tmp_path / "scratch"), "twins": str(tmp_path / "twins"), "links": ["torch"]}
-    settings["host"] = {"type": "gcc", "reads": ""}
+    settings |= {"host": {"reads": ""}, "installed": [], "own_code": ""}
 
     def header(*flags, variables=()):
         made = Header(settings, "host", INCLUDES, list(variables), ["g++", *flags, "-I../torch"])
@@ -34,13 +46,22 @@ def test_only_what_cannot_change_a_header_is_left_out_of_its_name(header, monkey
 
 
 @pytest.mark.parametrize("flags", [["-Imine"], ["-I", "mine"], ["-isystem", "mine"], ["-iquotemine"]])
-def test_it_is_not_used_where_the_project_hides_one_of_its_headers(header, tmp_path, flags):
+@pytest.mark.parametrize("name", ["inner.h", "extra.cfg"])
+def test_it_is_not_used_where_the_project_has_a_file_that_it_looked_for(header, tmp_path, flags, name):
     write_files(tmp_path, {"scratch/tree/mine/inner.h": "", "scratch/tree/mine/lib/other.h": ""})
-    assert header(*flags).suits("csrc/a.cpp") and header(variables=flags).suits("csrc/a.cpp")
-    write_files(tmp_path, {"scratch/tree/mine/lib/inner.h": ""})
-    assert not header(*flags).suits("csrc/a.cpp") and not header(variables=flags).suits("csrc/a.cpp")
-    assert header().suits("csrc/a.cpp")
+    assert header(*flags).account("csrc/a.cpp") and header(variables=flags).account("csrc/a.cpp")
+    write_files(tmp_path, {f"scratch/tree/mine/lib/{name}": ""})
+    assert not header(*flags).account("csrc/a.cpp") and not header(variables=flags).account("csrc/a.cpp")
+    assert header().account("csrc/a.cpp")
+
+
+@pytest.mark.parametrize("name", ["inner.h", "extra.cfg"])
+def test_it_is_made_again_when_such_a_file_appears_outside_the_project(header, tmp_path, name):
+    flag, path = f"-I{tmp_path}/outside", tmp_path / "outside/lib" / name
+    assert header(flag).account("csrc/a.cpp")[f"{tmp_path}/outside"] == "absent"
+    write_files(tmp_path, {path: "// now\n"})
+    assert str(path) in header(flag).account("csrc/a.cpp")
 
 
 def test_one_that_cannot_be_made_is_not_used(header):
-    assert not header("-no-such-flag").suits("csrc/a.cpp")
+    assert not header("-no-such-flag").account("csrc/a.cpp")

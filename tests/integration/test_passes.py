@@ -4,6 +4,8 @@ import json
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.integration.conftest import REAL_CACHE
 from tests.support.extension import FILES, with_setup
 from tests.support.world import PYTHON, write_files
@@ -58,8 +60,9 @@ class Project:
             return wheel.read(next(name for name in wheel.namelist() if name.endswith(".so")))
 
 
-def test_each_pass_runs_once_and_the_library_is_the_one_that_hipcc_alone_would_make(mirror):
-    files = with_sources("csrc/no_kernel.cu", extra_compile_args={"cxx": [], "nvcc": FOR_ONE_PASS})
+@pytest.mark.parametrize("driver", ["--no-offload-new-driver", "--offload-new-driver"])
+def test_each_pass_runs_once_and_the_library_is_the_one_that_hipcc_alone_would_make(mirror, driver):
+    files = with_sources("csrc/no_kernel.cu", extra_compile_args={"cxx": [], "nvcc": [*FOR_ONE_PASS, driver]})
     files |= {
         "csrc/kernel.cu": KERNEL,
         "csrc/wave32.h": "#define VALUE 1\n",
@@ -77,11 +80,12 @@ def test_each_pass_runs_once_and_the_library_is_the_one_that_hipcc_alone_would_m
 
     write_files(project.folder, files)
     assert project.build("both", UNSPLIT) == {}
+    assert "2 HIP files share no pass with other GPU families, because of -ftime-trace-granularity" in project.said
     assert project.library == first
     assert project.build("both", '\n[compiler]\ncache = "none"\n')["kernel"] == ["gfx1201", "gfx942", "host"]
     assert project.library == first
 
-    assert project.build(settings='\n[build]\ndevice_flags = ["--offload-arch=gfx90a"]\n', code=1) == {}
+    project.build(settings='\n[build]\ndevice_flags = ["--offload-arch=gfx90a"]\n', code=1)
     assert "gfx90a" in project.said.partition("failed its audit")[2]
 
 

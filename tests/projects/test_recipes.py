@@ -230,18 +230,22 @@ def test_torch_finds_a_library_of_the_sdk_that_no_list_names(tmp_path):
 
 
 def test_a_cmake_recipe_sees_each_compile_once_however_it_is_started(tmp_path):
-    write_files(tmp_path, {f"rocm/bin/{name}": "#!/bin/sh\n" for name in ("hipcc", "clang++", "g++")})
+    write_files(tmp_path, {f"rocm/bin/{name}": "#!/bin/sh\n" for name in ("hipcc", "clang++")})
+    write_files(tmp_path, {"rocm/bin/g++": '#!/bin/sh\ncase "$*" in *tracer.c*) exec /usr/bin/gcc "$@" ;; esac\n'})
+    write_files(tmp_path, {"cell.json": '{"hip": false}'})
     programs, family = tmp_path / "rocm/bin", Family(targets=("gfx942",))
     job = SimpleNamespace(
         lock=SimpleNamespace(build=Build()),
         workspace=SimpleNamespace(cache=tmp_path),
-        recipe=SimpleNamespace(cpu_flags=()),
+        recipe=SimpleNamespace(cpu_flags=(), host_flags=(), device_flags=()),
         family=family,
         toolchain=family.toolchain,
         project=Project("audio"),
     )
     host = HostCompiler(programs / "g++", "g++", "h")
-    tools = SimpleNamespace(sdk=SimpleNamespace(home=programs.parent), host=host, variables=lambda _: {})
+    tools = SimpleNamespace(
+        sdk=SimpleNamespace(home=programs.parent), host=host, python=SimpleNamespace(torch=None), variables=lambda _: {}
+    )
     env = cmake_environment(Launcher(job, tools, tmp_path, CompilerCache(), 2, {"host": "h", "device": "d"}))
     calls = [
         ("host", env["CXX"], "by_torch.cpp"),

@@ -21,7 +21,6 @@ from apex_wheels.records.settings import Compiler
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed, UpstreamError, UsageError
 from apex_wheels.system.model import read_toml
-from apex_wheels.system.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 PINS = Path(__file__).with_name("ccache.toml")
@@ -40,9 +39,8 @@ class CompilerCache:
         return self.name == "ccache" and "CCACHE_DISABLE" not in self.variables
 
 
-def choose_cache(settings: Compiler, folder: Path | None = None) -> CompilerCache:
+def choose_cache(settings: Compiler, folder: Path) -> CompilerCache:
     """`folder` is this tool's cache, into which the pinned ccache is downloaded."""
-    folder = folder or Workspace.locate(Path.cwd()).cache
     if settings.cache == "none":
         return CompilerCache()
     if settings.cache == "sccache":

@@ -1,4 +1,7 @@
-"""All that decides a wheel's bytes. Equal inputs mean the same wheel; the version carries their digest."""
+"""What decides a wheel's bytes and is known before its build. The version carries the digest of these inputs.
+
+outside.py has what only the build itself can tell, and naming.py adds the wheel's contents to the digest.
+"""
 
 from collections.abc import Mapping
 
@@ -13,7 +16,7 @@ from apex_wheels.system.workspace import fingerprint, sha256_of
 
 # Raise this with any change to this tool that can alter a wheel's bytes: it gives every wheel a new name.
 # tests/compile/test_build_revision.py notices most such changes.
-BUILD_REVISION = 1
+BUILD_REVISION = 2
 
 _NOT_IN_THE_WHEEL = {
     "origin",
@@ -37,6 +40,7 @@ def planned_inputs(job: Job) -> dict[str, str]:
     ops = [sorted(set(map(str.lower, names))) for names in (build.ops, build.skip_ops)]
     return {
         "source": " ".join(filter(None, (source.commit, source.tree if source.dirty else None))),
+        "tag": fingerprint(source.tag, source.tag_commit),
         "origin kind": "folder" if source.chosen_by == "folder" else "remote",
         "patches": fingerprint([patch.submodule + patch.sha256 for patch in job.patches]),
         "recipe": fingerprint(job.recipe.model_dump(exclude=_NOT_IN_THE_WHEEL, exclude_defaults=True)),
@@ -45,6 +49,7 @@ def planned_inputs(job: Job) -> dict[str, str]:
         "targets": " ".join(job.family.targets),
         "torch": job.torch.identity,
         "requirements": " ".join(job.torch.wheel_requirements(job.family.chips)),
+        "added code": fingerprint(job.project.added_code()),
         "apex-wheels": f"build revision {BUILD_REVISION}",
     }
 

@@ -2,6 +2,9 @@
 
 import json
 import os
+import platform
+import shlex
+import shutil
 import socket
 import sys
 from collections.abc import Mapping
@@ -9,15 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex_wheels.compile.cache import CompilerCache
+from apex_wheels.compile.outside import installed_folders
+from apex_wheels.compile.standalone import traces
 from apex_wheels.compile.standalone.launcher import RUNNING
 from apex_wheels.compile.tools import Tools
 from apex_wheels.plan.job import Job
-from apex_wheels.system.scripts import write_alias, write_script
-from apex_wheels.system.workspace import fingerprint
+from apex_wheels.system import process
+from apex_wheels.system.environments import shared_environment
+from apex_wheels.system.scripts import write_script
+from apex_wheels.system.workspace import fingerprint, sha256_of
 
 STANDALONE = Path(__file__).with_name("standalone")
 EPOCH = "946684800"  # for `__DATE__`, `__TIME__` and the wheel's files; a commit's date would defeat the cache
 PYTHON_CONFIG = "python-config"
+# These decide what a cached object holds, or when it serves, in ways that its command line does not show.
+_UNSEEN_BY_CACHE = ("cached.py", "miss.py", "passes.py", "precompile.py", "search_path.py", "tracer.c", "traces.py")
 _KEPT_VARIABLES = ("HOME", "USER", "LD_LIBRARY_PATH")
 # The cache takes this for the compiler. sccache hashes it, so it holds no path. It hashes the preprocessed text too,
 # where `__FILE__` in a header of the SDK would name this build's folder if the prefix maps were left out.
@@ -26,8 +35,8 @@ _STEP = f"""\
 set -f
 export SOURCE_DATE_EPOCH={EPOCH}  # sccache drops it
 case " $* " in
-  *" -E "*) echo preprocessed >> "$APEX_WHEELS_TRACE"; set -- "$@" $APEX_WHEELS_PREPROCESSING ;;
-  *" -c "*) echo compiled >> "$APEX_WHEELS_TRACE"; exec "$APEX_WHEELS_MISS" "$@" ;;
+  *" -E "*) echo preprocessed >> "$APEX_WHEELS_EVENTS"; set -- "$@" $APEX_WHEELS_PREPROCESSING ;;
+  *" -c "*) echo compiled >> "$APEX_WHEELS_EVENTS"; exec "$APEX_WHEELS_MISS" "$@" ;;
 esac
 exec "$APEX_WHEELS_COMPILER" "$@"
 """
@@ -60,10 +69,15 @@ class Launcher:
                 link.symlink_to(header.parent)
         for name in ("tmp", RUNNING):
             (scratch / name).mkdir()
+        shutil.copyfile(self._tracer(), scratch / traces.LIBRARY)  # LD_PRELOAD cannot hold a path with a space
+        (scratch / traces.BUILD_TRACE).touch()
         # Where the builds on these cores queue for them.
         machine = job.workspace.cache / "jobs" / fingerprint(socket.gethostname(), sorted(os.sched_getaffinity(0)))
         settings |= {
             "scratch": str(scratch),
+            "installed": installed_folders(job.workspace.cache),
+            "own_code": fingerprint([sha256_of(STANDALONE / name) for name in _UNSEEN_BY_CACHE]),
+            "objcopy": self.tools.host.objcopy,
             "cpu_flags": allowed_cpu_flags(job),
             "jobs": self.jobs,
             "slots": str(machine / "slots"),
@@ -75,6 +89,8 @@ class Launcher:
             **self.tools.variables(scratch / "sdk"),
             **self.cache.variables,
             **job.toolchain.target_variables(job.family.targets),
+            **traces.environment(str(scratch)),
+            "APEX_WHEELS_MISS": str(self.entry("miss", "miss")),
             "MAX_JOBS": str(self.jobs),
             "TMPDIR": str(scratch / "tmp"),
             "LC_ALL": "C.UTF-8",
@@ -94,10 +110,24 @@ class Launcher:
     def entry(self, name: str, *first: str | Path) -> Path:
         """A program that stands in for a compiler."""
         launcher = (sys.executable, "-S", "-E", STANDALONE / "launcher.py", self.scratch / "launcher.json")
-        return write_alias(self.scratch / "bin" / name, [*launcher, *first])
+        command = shlex.join(map(str, [*launcher, *first]))
+        return write_script(self.scratch / "bin" / name, f'#!/bin/sh\nunset {traces.VARIABLE}\nexec {command} "$@"\n')
 
     def step(self, name: str) -> str:
         return str(write_script(self.scratch / "step" / name, _STEP))
+
+    def _tracer(self) -> Path:
+        host, source = self.tools.host, STANDALONE / "tracer.c"
+
+        def compile_into(folder: Path) -> Path:
+            folder.mkdir()
+            flags = ["-shared", "-fPIC", "-O1", "-w", "-Wl,--as-needed", *host.link_flags(str(host.pinned_folder))]
+            process.run([host.program, *flags, "-xc", source, "-o", folder / traces.LIBRARY, "-ldl"])
+            return folder / traces.LIBRARY
+
+        # A cache may be shared by machines with different glibcs.
+        key = fingerprint(host.identity, sha256_of(source), platform.libc_ver())
+        return shared_environment(self.job.workspace.cache / "compilers" / key, compile_into)
 
 
 def allowed_cpu_flags(job: Job) -> tuple[str, ...]:

@@ -16,9 +16,14 @@ _NAMES_SHOWN = 3
 def progress(scratch: Path) -> str:
     done, total = sum(file["code"] == 0 for file in compiled_files(scratch)), read_plan(scratch).get("files")
     count = f"{done} of {total} files" if total else f"{done} files" if done else ""
-    names = _running(scratch)
+    names, waiting = _running(scratch)
     more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
-    doing = f"compiling {', '.join(names[:_NAMES_SHOWN])}{more}" if names else "running the project's build script"
+    if names:
+        doing = f"compiling {', '.join(names[:_NAMES_SHOWN])}{more}"
+    elif waiting:
+        doing = "waiting for a compiler slot, which other builds on this machine hold"
+    else:
+        doing = "running the project's build script"
     return ", ".join(filter(None, (count, doing)))
 
 
@@ -51,6 +56,15 @@ def object_of(file: dict[str, Any]) -> str:
     return command[command.index("-o") + 1] if "-o" in command[:-1] else ""
 
 
+def unsplit_files(scratch: Path) -> str:
+    """Which HIP files could not be split into passes, and why. Empty if there is none."""
+    whole = [file for file in compiled_files(scratch) if file["whole"]]
+    reasons = sorted({reason or "the steps that this compiler lists" for file in whole for reason in file["whole"]})
+    if not whole:
+        return ""
+    return f"{len(whole)} HIP files share no pass with other GPU families, because of {', '.join(reasons)}"
+
+
 def dropped_flags(scratch: Path) -> list[str]:
     return sorted(set(_text(scratch / DROPPED).split()))
 
@@ -60,15 +74,14 @@ def read_plan(scratch: Path) -> dict[str, Any]:
     return plan
 
 
-def _running(scratch: Path) -> list[str]:
-    """The longest at work come first."""
+def _running(scratch: Path) -> tuple[list[str], bool]:
+    """The files at work, the longest first, and whether another waits."""
     started: dict[str, float] = {}
     for note in scratch.glob(f"{RUNNING}/*"):
         with contextlib.suppress(FileNotFoundError):  # it has just ended
             started[note.read_text(encoding="utf-8")] = note.stat().st_mtime
-    return [
-        f"{name} ({time.time() - started[name]:.0f} s)" for name in sorted(started, key=started.__getitem__) if name
-    ]
+    names = sorted(filter(None, started), key=started.__getitem__)
+    return [f"{name} ({time.time() - started[name]:.0f} s)" for name in names], "" in started
 
 
 def _text(path: Path) -> str:

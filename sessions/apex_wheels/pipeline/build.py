@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from apex_wheels.compile import inputs
+from apex_wheels.compile import inputs, outside
 from apex_wheels.compile.clangd import offer_database
 from apex_wheels.compile.tools import set_up
 from apex_wheels.pipeline import stack
@@ -14,6 +14,7 @@ from apex_wheels.records.result import Result
 from apex_wheels.system.errors import ApexWheelsError
 
 logger = logging.getLogger(__name__)
+_PATHS_SHOWN = 3
 
 
 def build_cell(job: Job, *, force: bool = False) -> Manifest:
@@ -38,22 +39,21 @@ def build_cell(job: Job, *, force: bool = False) -> Manifest:
 
 def refuse_broken_lock(job: Job) -> None:
     """A cell that could not be locked fails on record, so that an earlier wheel does not pass for this run's."""
-    if problem := job.lock.problem_of(job.cell):
+    if problem := job.problem:
         with Journal.start(job).stage("lock"):
             raise problem.error()
 
 
 def _run_stages(journal: Journal, tree: Path) -> None:
-    from apex_wheels.pipeline import stages  # slow to import, and a reused wheel needs none
+    from apex_wheels.pipeline import audit, stages  # slow to import, and a reused wheel needs none
 
     stages.confirm_lock(journal)
     history = stages.checkout(journal, tree)
     base_version = stages.patch(journal, tree)
     tools = stages.environment(journal)
     stages.hipify(journal, tree, tools)
-    version = inputs.wheel_version(journal.job, tools, base_version, history, journal.manifest.inputs)
-    stages.compile_wheel(journal, tree, tools, version)
-    stages.audit(journal, tools)
+    stages.compile_wheel(journal, tree, tools, base_version, history)
+    audit.audit(journal, tools)
 
 
 def why_rebuild(job: Job, previous: Result) -> str | None:
@@ -61,12 +61,15 @@ def why_rebuild(job: Job, previous: Result) -> str | None:
         return "it was not built here before"
     if previous.wheel is None:
         return "its wheel is missing or was changed" if previous.manifest.audited else "its last build did not finish"
+    if previous.manifest.recipe.tests != job.recipe.tests:
+        return "other tests are to travel with it"
     before = previous.manifest.inputs
     try:
         changed = inputs.changes(before, inputs.planned_inputs(job))
         changed = changed or inputs.changes(before, inputs.machine_inputs(job, set_up(job)))
     except (ApexWheelsError, OSError):  # the stage that meets this again puts it on record
         return "its environment is no longer as it was"
+    changed = changed or outside.changes(job.result.path)[:_PATHS_SHOWN]
     return f"these changed: {', '.join(changed)}" if changed else None
 
 

@@ -2,16 +2,17 @@
 
 import logging
 import shutil
+import time
 from pathlib import Path
 
 from packaging.version import Version
 
-from apex_wheels.audit import AUDIT_NAME, Expectation, audit_wheel, earned_platform_tag
-from apex_wheels.compile import backend, inputs, wheel
-from apex_wheels.compile.first_use import compile_one_jit_op
-from apex_wheels.compile.progress import progress
+from apex_wheels.audit import earned_platform_tag
+from apex_wheels.compile import backend, inputs, naming, outside, wheel
+from apex_wheels.compile.progress import progress, unsplit_files
 from apex_wheels.compile.tools import Tools, set_up
 from apex_wheels.pipeline.journal import Journal
+from apex_wheels.plan.credentials import refuse_withheld
 from apex_wheels.plan.version import History
 from apex_wheels.records.manifest import TESTS_ARCHIVE, PatchOutcome, WheelFile
 from apex_wheels.source import preflight
@@ -20,17 +21,23 @@ from apex_wheels.source.hipify import hipify as run_hipify
 from apex_wheels.source.hipify import hipify_by_script
 from apex_wheels.source.patch import apply_patches, describe_patches
 from apex_wheels.source.tree_version import final_version
-from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import git
 from apex_wheels.system.workspace import sha256_of
 
 logger = logging.getLogger(__name__)
 _LEFTOVERS_SHOWN = 5
+_NOT_NEEDED_TO_BUILD = {"smoke", "origin", "nightly_origin", "cuda_origin", "triton_origin"}
 
 
 def confirm_lock(journal: Journal) -> None:
     job = journal.job
     with journal.stage("lock") as step:
+        refuse_withheld(
+            recipe=job.recipe.model_dump(exclude=_NOT_NEEDED_TO_BUILD),
+            source=job.source,
+            build=job.build,
+            packages=job.packages,
+        )
         step.detail = f"torch {job.torch.version or 'from source'}"
 
 
@@ -86,22 +93,29 @@ def hipify(journal: Journal, tree: Path, tools: Tools) -> None:
             logger.warning("%s: CUDA names that hipify left (all are in %s):%s", job.title, step.log, shown)
 
 
-def compile_wheel(journal: Journal, tree: Path, tools: Tools, version: Version) -> None:
-    job = journal.job
+def compile_wheel(journal: Journal, tree: Path, tools: Tools, base: Version, history: History) -> None:
+    job, started = journal.job, time.time_ns()
     with journal.stage("compile") as step:
         step.progress = lambda: progress(tree.parent)
         # setup.py writes HEAD's id into the wheel: let that be upstream's commit, at a fixed length.
         git(tree, "reset", "--soft", UPSTREAM)
         git(tree, "config", "core.abbrev", "8")
-        compiled = backend.compile_tree(job, tools, tree, version, journal.manifest.inputs, step.log)
+        told = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs)
+        compiled = backend.compile_tree(job, tools, tree, told, journal.manifest.inputs, step.log)
+        outside.record(tree.parent, job.workspace.cache, started, journal.folder)
+        if unsplit := unsplit_files(tree.parent):
+            logger.info("%s: %s", job.title, unsplit)
         journal.note(ops=compiled.ops, cache=compiled.cache)
         unpacked = tree.with_name("unpacked")
         wheel.unpack(job, tools, compiled.wheel, unpacked, journal.folder, step.log)
-        version = final_version(job.recipe, version, unpacked)
+        journal.note(inputs=journal.manifest.inputs | {"contents": naming.contents_digest(unpacked)})
+        named = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs)
+        naming.restamp(unpacked, told, named)
+        version = final_version(job.recipe, named, unpacked)
         if job.project.provides_torch:
             journal.note(versions=tools.versions.changed(torch=str(version)))
         preflight.check_unpacked(job, tree, unpacked, tools.python)
-        wheel.finish(job, tools, unpacked, version, journal.manifest)
+        journal.note(mends=wheel.finish(job, tools, unpacked, version, journal.manifest) or {})
         manylinux = job.lock.build.platform_tag == "manylinux"
         tag = tools.host.platform_tag(earned_platform_tag(unpacked)) if manylinux else wheel.native_platform_tag()
         packed = wheel.pack(job, unpacked, version, compiled.ops, tag, step.log)
@@ -110,36 +124,3 @@ def compile_wheel(journal: Journal, tree: Path, tools: Tools, version: Version) 
             wheel=WheelFile(name=path.name, version=str(version), sha256=sha256_of(path), size=path.stat().st_size)
         )
         step.detail = backend.describe_cache(compiled.cache)
-
-
-def audit(journal: Journal, tools: Tools) -> None:
-    job, manifest = journal.job, journal.manifest
-    assert manifest.wheel is not None and manifest.ops is not None
-    with journal.stage("audit") as step:
-        expectation = Expectation(
-            targets=job.family.targets,
-            toolchain=job.toolchain.name,
-            ops=manifest.ops,
-            requires_torch=job.torch.version,
-            library_dirs=tools.library_dirs,
-            max_glibc=job.lock.build.max_glibc,
-            max_glibcxx=job.lock.build.max_glibcxx,
-            contents=job.recipe.contents,
-            gpu_libraries=manifest.ops.gpu_libraries or job.recipe.required_gpu_code,
-            host_libraries=job.recipe.host_libraries,
-            required_libraries=job.recipe.required_libraries,
-            partial_targets=job.recipe.partial_targets,
-            cpu_flags=job.recipe.cpu_flags,
-        )
-        report = audit_wheel(journal.folder / manifest.wheel.name, expectation)
-        report.write(journal.folder / AUDIT_NAME)
-        if not report.ok:
-            raise StageFailed("The wheel failed its audit:" + "".join(f"\n  {problem}" for problem in report.problems))
-        held = manifest.ops.prebuilt or [library.path for library in report.libraries if library.targets]
-        nothing = "JIT-only: no prebuilt op" if manifest.jit_only else "no GPU code"
-        step.detail = f"{', '.join(held)} for {', '.join(job.family.targets)}" if held else nothing
-        lines = [step.detail, *(f"Not checked: {what}" for what in report.not_checked), f"See {AUDIT_NAME}.\n"]
-        step.log.write_text("\n".join(lines), encoding="utf-8")
-        if manifest.ops.jit:
-            step.progress = lambda: "compiling one JIT op from the installed wheel"
-            step.detail += f"; {compile_one_jit_op(job, tools, manifest, step.log)}"

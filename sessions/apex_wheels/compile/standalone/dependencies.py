@@ -17,20 +17,6 @@ def take_from(arguments: list[str]) -> tuple[list[str], str]:
     return arguments[:at] + arguments[at + 5 :], arguments[at + 4]
 
 
-def flags(kind: str, path: str) -> list[str]:
-    """clang ignores -MD in a device pass."""
-    if kind == "gcc":
-        return [*for_cache(path), "-fpch-deps"]
-    return [
-        word for flag in ("-dependency-file", path, "-MT", _TARGET, "-sys-header-deps") for word in ("-Xclang", flag)
-    ]
-
-
-def read(path: Path) -> list[str]:
-    words = re.findall(r"(?:\\[ #]|\S)+", path.read_text(errors="surrogateescape").replace("\\\n", " "))
-    return [re.sub(r"\\(?=[ #])|\$(?=\$)", "", word) for word in words[1:]]
-
-
 def write(path: Path, names: Iterable[str]) -> None:
-    words = (re.sub(r"(?=[ #])", r"\\", name).replace("$", "$$") for name in dict.fromkeys(names) if name)
+    words = (re.sub(r"(?=[ #])", r"\\", name).replace("$", "$$") for name in names)
     path.write_text(f"{_TARGET}: {' '.join(words)}\n", errors="surrogateescape")

@@ -2,7 +2,7 @@
 
     setup.py -> launcher (flags, job slot) -> compiler cache -> launcher `miss` (precompiled header) -> compiler
                                                                `-> for each pass of a HIP file, the same again
-    CMake    -> launcher (job slot)        -> compiler cache -> compiler
+    CMake    -> launcher (job slot)        -> compiler cache -> launcher `miss` -> compiler
 
 For setup.py, the command that the cache sees has no absolute path, so it is the same for every Python and machine.
 """
@@ -20,23 +20,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __package__:
-    from . import dependencies, flags, passes, spelling, system
+    from . import cached, dependencies, flags, habits, spelling, system, traces
 else:
+    import cached
     import dependencies
     import flags
-    import passes
+    import habits
     import spelling
     import system
+    import traces
 
 Settings = dict[str, Any]
 JOURNAL = "compiled.jsonl"  # one line for each file
-RUNNING = "running"  # a folder with one note for each compiler at work
-ABOUT_SOURCES = "sources.json"  # a digest of the headers' names, and each precompiled header
+RUNNING = "running"  # a folder with one note for each compiler at work, and an empty one for each that waits
+ABOUT_SOURCES = "sources.json"  # the precompiled header of each source that gets one
 DROPPED = "dropped-flags.txt"
 LINKED = "linked"  # a folder with a copy of each library and program that the build made
 _DEVICE_SUFFIXES = (".cu", ".hip")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", *_DEVICE_SUFFIXES)
 _INCLUDES_FIRST = re.compile(r"--?include\b|-imacros")  # where a precompiled header would have to be
+_NO_OBJECT = frozenset(("-E", "-M", "-MM", "-fsyntax-only", "-###", "--version"))
 # The compilers read more flags from these.
 _FLAG_VARIABLES = ("HIPCC_COMPILE_FLAGS_APPEND", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CCC_OVERRIDE_OPTIONS")
 
@@ -47,7 +50,11 @@ def main(settings_path: str, role: str, *given: str) -> int:
         return int(importlib.import_module("miss").compile_for_real(settings, list(given)))  # a hit need not load it
     if role == "cmake":
         return run_for_cmake(settings, shutil.which(given[0]) or given[0], list(given[1:]))
-    arguments = for_any_cpu(settings, list(spelling.with_files_read(list(given))))
+    opened: list[Path] = []
+    arguments = list(spelling.with_files_read(list(given), opened))
+    traces.tell_build(settings["scratch"], ((traces.READ, str(path)) for path in opened))
+    role, arguments = habits.adapt(settings["scratch"], role, arguments)
+    arguments = for_any_cpu(settings, arguments)
     source = only_source(arguments)
     if role == "c":  # the host compiler takes every file for C++ unless it is told
         role, arguments = "host", ["-xc", *arguments] if source.endswith(".c") else arguments
@@ -55,11 +62,16 @@ def main(settings_path: str, role: str, *given: str) -> int:
         return compile_for_setup(settings, role, arguments, source)
     if "-shared" in arguments:
         arguments = [*settings["link_flags"], *flags.for_linking(arguments)]
-    code, _ = system.spawn([settings[role]["compiler"], *arguments])
+    code, _ = system.spawn([settings[role]["compiler"], *arguments], env=traced(settings))
     if code == 0 and "-o" in arguments[:-1] and (output := Path(arguments[arguments.index("-o") + 1])).is_file():
         Path(settings["scratch"], LINKED).mkdir(exist_ok=True)
         shutil.copyfile(output, Path(settings["scratch"], LINKED, system.digest(os.path.abspath(output))))
     return code
+
+
+def traced(settings: Settings) -> dict[str, str]:
+    """The environment of a program whose reads go straight into the build's trace. The launcher's own do not."""
+    return {**os.environ, **traces.environment(settings["scratch"])}
 
 
 def only_source(arguments: list[str]) -> str:
@@ -97,14 +109,11 @@ def compile_for_setup(settings: Settings, role: str, arguments: list[str], sourc
     precompiled = (
         "" if any(map(_INCLUDES_FIRST.match, [*rest, *from_variables])) else about["precompiled"].get(source, "")
     )
-    joining = settings["joining"] if role == "device" else {}
-    split = bool(joining) and passes.can_split(rest, from_variables, joining["targets"])
-    identity = system.digest(settings[role]["identity"], about["headers"], precompiled, split, from_variables)
+    identity = system.digest(settings[role]["identity"], settings["own_code"], precompiled, from_variables)
     compiler = settings[role] | {"identity": identity}
-    key = system.digest(identity, passes.without_targets(rest), Path(source).read_bytes())
-    # Compiled as a whole, a GPU file lists only the headers of its host pass, so the cache must preprocess it.
-    listed = compiler["depend"] and (split or role == "host") and not any(word.startswith("-M") for word in rest)
-    step = {"role": role, "source": source, "precompiled": precompiled, "split": split, "listed": listed, "key": key}
+    key = system.digest(identity, [word for word in rest if "--offload-" not in word], Path(source).read_bytes())
+    listed = compiler["depend"] and not any(word.startswith("-M") for word in rest)
+    step = {"role": role, "source": source, "precompiled": precompiled, "listed": listed, "key": key}
     step["from_variables"] = from_variables
     os.environ.update(
         APEX_WHEELS_PREPROCESSING=" ".join(flag for flag in compiler["hidden_flags"] if "-prefix-map=" in flag),
@@ -112,21 +121,21 @@ def compile_for_setup(settings: Settings, role: str, arguments: list[str], sourc
         **({"CCACHE_DEPEND": "1"} if listed else {}),
     )
     arguments = [*rest, "-c", source, "-o", os.path.relpath(output)]
-    extra = dependencies.for_cache(f"../tmp/{os.getpid()}.d") if listed else []
+    extra = dependencies.for_cache(f"{os.path.relpath(settings['scratch'])}/tmp/{os.getpid()}.d") if listed else []
     # Another cell may be compiling this very file. Waiting for its result is cheaper than doing it twice.
-    turn = Path(settings["turns"], system.digest(key, rest))
-    with system.locked(turn) if compiler["cache"] else contextlib.nullcontext():
-        return ask_cache(settings, role, compiler, source, arguments, extra)
+    turn = Path(settings["turns"], system.digest(key, rest)) if compiler["cache"] else None
+    return ask_cache(settings, role, compiler, source, arguments, extra, turn)
 
 
 def run_for_cmake(settings: Settings, program: str, arguments: list[str]) -> int:
     """CMake names the compiler itself, and its flags are left alone but for the CPU's."""
     probing = not {"CMakeTmp", "CMakeScratch"}.isdisjoint(Path.cwd().parts)
     leads_back_here = Path(program).parent == Path(settings["scratch"], "bin")
+    _, arguments = habits.adapt(settings["scratch"], "cmake", arguments)
     arguments = arguments if probing else for_any_cpu(settings, arguments)
     source, name = only_source(arguments), Path(program).name
     if probing or leads_back_here or not source:
-        os.execv(program, [program, *arguments])
+        os.execve(program, [program, *arguments], traced(settings))
     # CMake's HIP language calls clang++ itself, and may give it a .cpp file.
     for_gpu = source.endswith(_DEVICE_SUFFIXES) or any(word.startswith("--offload-arch") for word in arguments)
     role = "device" if name == "hipcc" or for_gpu else "host"
@@ -137,42 +146,70 @@ def run_for_cmake(settings: Settings, program: str, arguments: list[str]) -> int
         "compiler": program,
         "step": str(step),
         "type": "clang" if name == "hipcc" or "clang" in name else "gcc",
-        "identity": system.digest(settings[role]["identity"], name),
+        "identity": system.digest(settings[role]["identity"], settings["own_code"], name),
     }
-    os.environ["APEX_WHEELS_MISS"] = program
-    return ask_cache(settings, role, compiler, source, [*arguments, *compiler["flags"]], [])
+    os.environ["APEX_WHEELS_STEP"] = json.dumps({"role": role, "source": source, "as_given": True})
+    return ask_cache(settings, role, compiler, source, [*arguments, *compiler["flags"]], [], None)
 
 
 def ask_cache(
-    settings: Settings, role: str, compiler: Settings, source: str, arguments: list[str], extra: list[str]
+    settings: Settings,
+    role: str,
+    compiler: Settings,
+    source: str,
+    arguments: list[str],
+    extra: list[str],
+    turn: Path | None,
 ) -> int:
-    """Wait for a job slot, get the object from the cache or the compiler, and note the outcome."""
-    scratch = Path(settings["scratch"])
-    trace, note = scratch / "tmp" / f"{os.getpid()}.trace", scratch / RUNNING / str(os.getpid())
-    trace.write_text("")
+    """Wait for the file's turn and a job slot, get the object from the cache or the compiler, and note the outcome."""
+    scratch = settings["scratch"]
+    note = Path(scratch, RUNNING, str(os.getpid()))
+    note.write_text("")
     os.environ.update(
         APEX_WHEELS_COMPILER=compiler["compiler"],
+        APEX_WHEELS_IDENTITY=compiler["identity"],
         APEX_WHEELS_NOTE=str(note),
-        APEX_WHEELS_TRACE=str(trace),
-        CCACHE_COMPILERCHECK=f"string:{compiler['identity']}",
         CCACHE_COMPILERTYPE=compiler["type"],
-        CCACHE_STATSLOG=str(trace),
-        SCCACHE_C_CUSTOM_CACHE_BUSTER=compiler["identity"],
     )
-    with system.job_slot(Path(settings["slots"]), settings["jobs"]):
+    with (
+        system.locked(turn) if turn else contextlib.nullcontext(),
+        system.job_slot(Path(settings["slots"]), settings["jobs"]),
+    ):
         note.write_text(Path(source).name, encoding="utf-8")
         started = time.monotonic()
-        code, peak_kib = system.spawn([*compiler["cache"], compiler["step"], *arguments, *extra])
+        if writes_an_object(arguments):
+            command = [compiler["step"], *arguments, *extra]
+            answer = cached.fetch(scratch, compiler["cache"], command, compiler["identity"], os.environ)
+        else:
+            code, peak_kib = system.spawn([compiler["compiler"], *arguments], env=traced(settings))
+            answer = cached.Answer(code, peak_kib, ["compiled"], {})
         note.unlink()
-    steps = trace.read_text().split()
-    outcome = (
-        "hit" if "compiled" not in steps else "miss" if {"preprocessed", "cache_miss"} & set(steps) else "uncached"
-    )
-    record = {"source": source, "role": role, "outcome": outcome, "code": code, "peak_kib": peak_kib}
-    record["passes"] = sorted({word.removeprefix("pass:") for word in steps if word.startswith("pass:")})
+    traces.tell_build(scratch, traces.as_records(scratch, answer.seen))
+    record = {"source": source, "role": role, **describe(answer), "seconds": round(time.monotonic() - started, 2)}
     record |= {"directory": str(Path.cwd()), "command": [compiler["compiler"], *arguments]}
-    system.append_line(scratch / JOURNAL, json.dumps(record | {"seconds": round(time.monotonic() - started, 2)}))
-    return code
+    system.append_line(Path(scratch, JOURNAL), json.dumps(record))
+    return answer.code
+
+
+def writes_an_object(arguments: list[str]) -> bool:
+    """A build script that only tries the compiler may ask for text, or for no output at all."""
+    output = arguments[arguments.index("-o") + 1] if "-o" in arguments[:-1] else "-"
+    return output not in ("-", os.devnull) and _NO_OBJECT.isdisjoint(arguments)
+
+
+def describe(answer: cached.Answer) -> dict[str, object]:
+    def told(kind: str) -> list[str]:
+        return sorted({event.removeprefix(kind) for event in answer.events if event.startswith(kind)})
+
+    asked = not {"preprocessed", "cache_miss"}.isdisjoint(answer.events)
+    return {
+        "outcome": "hit" if "compiled" not in answer.events else "miss" if asked else "uncached",
+        "code": answer.code,
+        "peak_kib": answer.peak_kib,
+        "precompiled": "precompiled" in answer.events,
+        "passes": told("pass:"),
+        "whole": told("whole:"),  # why a HIP file was not split into passes
+    }
 
 
 if __name__ == "__main__":

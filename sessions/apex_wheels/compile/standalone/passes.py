@@ -1,17 +1,21 @@
 """A HIP file is compiled once for the CPU and once for each GPU target. These passes can run and be cached apart.
 
 The host pass embeds a placeholder for the GPU code, which makes it the same for every family. The device passes'
-results are bundled with the command that the compiler itself would use, and the bundle then replaces the placeholder.
+results are bundled with the commands that the compiler itself would use, and the bundle then replaces the placeholder.
+clang's classic offload driver bundles machine code. Its new one takes bitcode, and makes machine code as it bundles.
 """
 
 import collections
+import os
 import re
+import shlex
 import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or __package__:
     from . import system
@@ -27,14 +31,59 @@ _ANY_TARGET = "gfx90a"  # hipcc would ask the machine for one, and the host pass
 # With these the compiler takes other steps, or writes more files.
 _CHANGES_THE_STEPS = re.compile(
     r"-fgpu-rdc|-f(offload-)?lto.*|--?save-temps.*|-m(no-)?code-object-v.*|-f?(hip-)?emit-.*|-gsplit-dwarf.*|-M.*"
-    r"|--(no-)?(offload|cuda|gpu-bundle)-(?!arch=).*|-fhipstdpar|--hipstdpar.*|-ftime-trace.*|-Xarch_gfx.*"
+    r"|--(no-)?(offload|cuda|gpu-bundle)-(?!arch=|compress|new-driver).*|-fhipstdpar|--hipstdpar.*|-ftime-trace.*|-Xarch_gfx.*"
     r"|--amdgpu-target.*"
 )
+_BUNDLER = "clang-offload-bundler"
+_PACKAGERS = ("llvm-offload-binary", "clang-offload-packager")  # the new driver's, since LLVM 22 and before
 
 
-def can_split(arguments: Sequence[str], from_variables: Sequence[str], targets: Sequence[str]) -> bool:
-    only_ours = set(names(arguments)) == {*targets, HOST} and names(from_variables) == [HOST]
-    return only_ours and not any(map(_CHANGES_THE_STEPS.fullmatch, [*arguments, *from_variables]))
+class CannotSplit(Exception):
+    """Holds the flag that is in the way, or nothing if the compiler's steps are of an unknown kind."""
+
+
+@dataclass(frozen=True)
+class Joining:
+    """The compiler's steps between its device passes and its host pass."""
+
+    commands: list[list[str]]
+    inputs: dict[str, str]  # the file that they expect of each target
+    bundle: str  # the file that they make
+    takes_bitcode: bool
+
+
+def plan(command: list[str], from_variables: Sequence[str], folder: Path) -> Joining:
+    """Ask the compiler what it would do. `command` lacks a source and an output."""
+    obstacles = [*filter(_CHANGES_THE_STEPS.fullmatch, [*command, *from_variables])]
+    obstacles += [word for word in from_variables if word.startswith(_TARGET)]
+    if obstacles:
+        raise CannotSplit(obstacles[0].partition("=")[0].split()[0])
+    listing = folder / "steps"
+    system.spawn([*command, "-###", "-c", "-x", "hip", os.devnull], listing, {**os.environ, "TMPDIR": str(folder)})
+    lines = listing.read_text(errors="surrogateescape").splitlines()
+    steps = [shlex.split(line) for line in lines if line.startswith(' "')]
+    first = next((at for at, step in enumerate(steps) if Path(step[0]).name.startswith((_BUNDLER, *_PACKAGERS))), None)
+    if first is None or "-fcuda-include-gpubinary" not in steps[-1]:
+        raise CannotSplit
+    takes_bitcode = Path(steps[first][0]).name.startswith(_PACKAGERS)
+    files = _packager_inputs(steps[first]) if takes_bitcode else _bundler_inputs(steps[first])
+    by_features = {frozenset(target.split(":")): file for target, file in files}  # clang sorts a target's features
+    inputs = {name: by_features.get(frozenset(name.split(":")), "") for name in names(command)[:-1]}
+    if not all(inputs.values()) or len(inputs) != len(files):
+        raise CannotSplit
+    return Joining(steps[first:-1], inputs, steps[-1][steps[-1].index("-fcuda-include-gpubinary") + 1], takes_bitcode)
+
+
+def _bundler_inputs(step: list[str]) -> list[tuple[str, str]]:
+    targets = [target for word in step if word.startswith("-targets=") for target in word.split(",")]
+    files = [word.removeprefix("-input=") for word in step if word.startswith("-input=")]
+    pairs = zip(targets, files, strict=False)
+    return [(re.sub(r".*amdhsa-+", "", target), file) for target, file in pairs if file != os.devnull]
+
+
+def _packager_inputs(step: list[str]) -> list[tuple[str, str]]:
+    images = (re.match(r"--image=file=([^,]+),.*\barch=([^,]+)", word) for word in step)
+    return [(image[2], image[1]) for image in images if image]
 
 
 def names(arguments: Sequence[str]) -> list[str]:
@@ -49,10 +98,11 @@ def choosing(name: str) -> list[str]:
     return ["--cuda-host-only", _TARGET + _ANY_TARGET] if name == HOST else ["--cuda-device-only", _TARGET + name]
 
 
-def writing(name: str) -> list[str]:
+def writing(name: str, bitcode: bool = False) -> list[str]:
     embed = ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", f"../{PLACEHOLDER}"]
+    device = ["--no-gpu-bundle-output", *(["-emit-llvm"] if bitcode else [])]
     # A flag that only another pass uses must not fail this one under -Werror.
-    return ["-Wno-unused-command-line-argument", *(embed if name == HOST else ["--no-gpu-bundle-output"])]
+    return ["-Wno-unused-command-line-argument", *(embed if name == HOST else device)]
 
 
 def run_all(todo: list[str], run: Callable[[str, bool], int], slots: Path, jobs: int) -> tuple[str, int] | None:
@@ -90,12 +140,16 @@ def run_all(todo: list[str], run: Callable[[str, bool], int], slots: Path, jobs:
     return failures[0] if failures else None
 
 
-def join(joining: dict[str, Any], folder: Path, output: str) -> int:
+def join(joining: Joining, objcopy: str, folder: Path, output: str) -> int:
     """`folder` holds NAME.o for each pass."""
-    host, bundle = folder / f"{HOST}.o", folder / "bundle"
+    host = folder / f"{HOST}.o"
     if PLACEHOLDER_TEXT not in host.read_bytes():  # the file has no kernel
         shutil.copyfile(host, output)
         return 0
-    inputs = [f"-input={folder / name}.o" for name in joining["targets"]]
-    code, _ = system.spawn([*joining["command"], *inputs, f"-output={bundle}"])
-    return code or system.spawn([joining["objcopy"], f"--update-section=.hip_fatbin={bundle}", str(host), output])[0]
+    for target, expected in joining.inputs.items():
+        shutil.move(folder / f"{target}.o", expected)
+    for command in [*joining.commands, [objcopy, f"--update-section=.hip_fatbin={joining.bundle}", str(host), output]]:
+        code, _ = system.spawn(command)
+        if code:
+            return code
+    return 0

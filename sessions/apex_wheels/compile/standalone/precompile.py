@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __package__:
-    from . import dependencies, search_path, system
+    from . import search_path, system, traces
 else:
-    import dependencies
     import search_path
     import system
+    import traces
 
 LAST_USED = "inputs.json"  # in a twin; written last, and touched at each use
-_NAMES = "names.json"  # in a twin: what its inputs are called in an #include
+_ACCOUNT = "account.json"  # in a twin: what its compiler saw, and each name that it searched for
 _ONE_INCLUDE = re.compile(rb'\s*#\s*include\s*[<"]([\w/.]+)[>"]')
 _RUNTIME = "hip/hip_runtime.h"
 _MAKE = {
@@ -92,14 +92,15 @@ class Header:
     """The one that suits `command`, which is a compiler and its flags for one pass, and the `more` of variables."""
 
     def __init__(self, settings: dict[str, Any], role: str, text: str, more: list[str], command: list[str]) -> None:
-        self.role, self.kind, self.scratch = role, settings[role]["type"], settings["scratch"]
+        self.role, self.scratch = role, settings["scratch"]
+        self.settings = settings
         self.links: list[str] = settings["links"]
         self.text, self.more, self.command = text, more, command
         self.shared = [word for word in command if not _OWN_FLAG.match(word)]
         words = (*self.shared, *more, *(f"{name}={os.environ.get(name)}" for name in search_path.VARIABLES))
         flags = [word.replace(self.scratch, "") for word in words if "-prefix-map=" not in word]
         order = [list(dict.fromkeys(each)) for each in (flags, flags[::-1])]  # the first or the last of a kind counts
-        self.twin = Path(settings["twins"], system.digest(text, settings[role]["reads"], order))
+        self.twin = Path(settings["twins"], system.digest(text, settings[role]["reads"], settings["own_code"], order))
         self._failure_mark = Path(self.scratch, "tmp", f"{self.twin.name}.failed")
 
     @property
@@ -110,14 +111,21 @@ class Header:
     def prefix_maps(self) -> list[str]:
         return [self._in_twin(word) for word in self.command if f"-prefix-map={self.scratch}" in word]
 
-    def suits(self, source: str) -> bool:
-        """Not if it could not be made, or if the project has a header in place of one that it holds."""
+    def account(self, source: str) -> traces.Seen:
+        """What a compiler would have seen in its place. Empty if it could not be made, or does not suit the project."""
         if self._failure_mark.exists():
-            return False
-        folders = search_path.folders_in_tree([*self.command, *self.more])
-        names = json.loads((self.twin / _NAMES).read_bytes())
-        own_first = [name for name in names if f"<{name}>" in self.text]  # only the file's own search begins beside it
-        return not (search_path.hides_any(folders, names) or search_path.hides_any([Path(source).parent], own_first))
+            return {}
+        kept = json.loads((self.twin / _ACCOUNT).read_bytes())
+        tree = f"{self.scratch}/tree"
+        searches = [
+            (folder, kept["names"]) for folder in search_path.folders_in_tree([*self.command, *self.more], tree)
+        ]
+        own_first = [
+            name for name in kept["names"] if f"<{name}>" in self.text
+        ]  # only these are sought beside the file
+        searches.append((os.path.relpath(Path(source).parent, self.scratch), own_first))
+        accounts = [search_path.search(self.scratch, folder, names) for folder, names in searches]
+        return {} if None in accounts else traces.union([kept["seen"], *filter(None, accounts)])
 
     def provide(self, note: Path, *, wait: bool) -> bool:
         """Make it, unless it is there and up to date. False if another compiler is doing so and we may not wait."""
@@ -140,7 +148,7 @@ class Header:
         return text.replace(self.scratch, str(self.twin))
 
     def _make(self) -> None:
-        tree, listed, log = self.twin / "tree", self.twin / "first.d", self.twin / "first.log"
+        tree, log = self.twin / "tree", self.twin / "first.log"
         shutil.rmtree(self.twin, ignore_errors=True)
         tree.mkdir(parents=True)
         for name in self.links:
@@ -151,19 +159,39 @@ class Header:
         for name in ("first.h", "first.hip"):
             (self.twin / name).write_text(self.text, encoding="utf-8")
         command = [*map(self._in_twin, self.shared), "-v", *_MAKE[self.role]]
-        command += dependencies.flags(self.kind, str(listed))
-        env = {name: self._in_twin(value) for name, value in os.environ.items()} | {"TMPDIR": str(tree)}
-        if system.spawn(["/usr/bin/env", "-C", str(tree), *command], log, env)[0] == 0:
-            inputs = [str(tree / name) for name in dependencies.read(listed)]
-            names = search_path.names_as_included(inputs, log.read_text(errors="surrogateescape"), tree)
-            (self.twin / _NAMES).write_text(json.dumps(sorted(set(names))), encoding="utf-8")
+        trace = traces.Trace(self.settings, str(self.twin), self.twin / "first.trace")
+        env = {name: self._in_twin(value) for name, value in os.environ.items()} | trace.environment
+        if system.spawn(["/usr/bin/env", "-C", str(tree), *command], log, env | {"TMPDIR": str(tree)})[0] == 0:
+            self._keep_account(trace, log.read_text(errors="surrogateescape"))
             log.unlink()  # it repeats the flags, which may hold a password
-            inputs += [str(self.twin / name) for name in ("first.h", _NAMES)]
-            inputs += map(str, self.twin.glob("first.h.?ch"))
-            (self.twin / LAST_USED).write_text(json.dumps({path: _state(path) for path in inputs}), encoding="utf-8")
+            trace.path.unlink()
         else:
             shutil.rmtree(self.twin, ignore_errors=True)
             self._failure_mark.touch()
+
+    def _keep_account(self, trace: traces.Trace, verbose_output: str) -> None:
+        records = traces.read(trace.path)
+
+        def names(letter: str) -> set[str]:
+            paths = (path for each, path in records if each == letter)
+            return set(search_path.names_as_included(paths, verbose_output, self.twin / "tree"))
+
+        found = names(traces.READ)
+        folders = {str(folder) for name in found for folder in Path(name).parents}
+        missed = {name for name in names(traces.MISSED) - folders - found if not name.endswith(".gch")}
+        missed |= {f"{name}/" for name in missed}  # clang gives up at a header's folder if that is absent
+        first = "first.h" if self.role == "host" else "first.hip"
+        seen = trace.seen(first, self.path)
+        seen = {name: state for name, state in seen.items() if not name.startswith(("tree/", "first."))}
+        (self.twin / _ACCOUNT).write_text(json.dumps({"names": sorted(found | missed), "seen": seen}), encoding="utf-8")
+        inputs = [str((Path(self.scratch) if name.startswith("../") else self.twin) / name) for name in seen]
+        inputs = [os.path.normpath(path) if path.startswith(f"{self.scratch}/../") else path for path in inputs]
+        inputs += [self.path, str(self.twin / _ACCOUNT), *map(str, self.twin.glob("first.h.?ch"))]
+        states = {path: _state(path) for path in inputs}
+        if traces.UNKNOWN in seen.values():
+            self._failure_mark.touch()
+        else:
+            (self.twin / LAST_USED).write_text(json.dumps(states), encoding="utf-8")
 
     def _inputs(self) -> dict[str, list[int]]:
         try:
@@ -183,4 +211,4 @@ def _state(path: str) -> list[int]:
         status = os.stat(path)  # noqa: PTH116 - thousands of calls
     except OSError:
         return []
-    return [status.st_ino, status.st_size, status.st_mtime_ns]
+    return [status.st_ino, *traces.signature(status)]

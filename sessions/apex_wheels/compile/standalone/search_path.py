@@ -1,47 +1,57 @@
-"""A header can hide another of the same name. No cache and no precompiled header sees that by itself."""
+"""A precompiled header is made without the project's folders, where a file may hide one that it looked for."""
 
 import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or __package__:
+    from . import traces
+else:
+    import traces
 
 VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
-_HEADER = re.compile(r"[^.]+|.*\.(h|hh|hpp|hxx|h\+\+|cuh|inc|inl|ipp|tpp|tcc|txx|def)", re.IGNORECASE)
-_NOT_SOURCE = re.compile(r"\./(\.git|build/(lib|temp|bdist)(\..*)?)|.*\.egg-info")
 _ADDS_A_FOLDER = re.compile(r"(?:-I|-isystem|-iquote|-idirafter)(.*)")
 _LISTED_FOLDERS = re.compile(r"search starts here:\n(.*?)End of search list", re.DOTALL)
 
 
 def headers_in_tree() -> list[str]:
-    found = []
-    for parent, folders, names in os.walk("."):
-        folders[:] = [name for name in folders if not _NOT_SOURCE.fullmatch(f"{parent}/{name}")]
-        found += [f"{parent}/{name}" for name in names if _HEADER.fullmatch(name)]
-    return sorted(found)
+    return []
 
 
-def folders_in_tree(arguments: Sequence[str]) -> list[Path]:
-    """Those of the project's own that a command searches."""
+def folders_in_tree(arguments: Sequence[str], tree: str) -> list[str]:
+    """Those of the project's own that a command searches, by their names from the scratch folder."""
     pairs = zip(arguments, [*arguments[1:], ""], strict=True)
     named = [found[1] or following for word, following in pairs if (found := _ADDS_A_FOLDER.fullmatch(word))]
     named += [folder for name in VARIABLES for folder in os.environ.get(name, "").split(os.pathsep) if folder]
-    return [Path(folder) for folder in named if Path(folder).resolve().is_relative_to(Path.cwd())]
+    paths = (Path(os.path.abspath(folder)) for folder in named)  # noqa: PTH100 - a link may lead out of the tree
+    return list(dict.fromkeys(str(path.relative_to(Path(tree).parent)) for path in paths if path.is_relative_to(tree)))
 
 
-def names_as_included(headers: Iterable[str], verbose_output: str, working_folder: Path) -> Iterator[str]:
+def names_as_included(paths: Iterable[str], verbose_output: str, working_folder: Path) -> Iterator[str]:
     """Each name by which a search could have led to one of these files. The compiler lists its folders with -v."""
     real = functools.cache(lambda folder: f"{os.path.realpath(working_folder / folder)}/")
     roots = {real(line.strip()) for listed in _LISTED_FOLDERS.findall(verbose_output) for line in listed.splitlines()}
-    for header in headers:
-        folder, _, name = header.rpartition("/")
+    for searched in paths:
+        folder, _, name = searched.rpartition("/")
         path = real(folder) + name
         yield from (path.removeprefix(root) for root in roots if path.startswith(root))
 
 
-def hides_any(folders: Iterable[Path], names: Sequence[str]) -> bool:
-    for folder in folders:
-        entries = {entry.name for entry in folder.glob("*")}
-        if any(name.partition("/")[0] in entries and (folder / name).is_file() for name in names):
-            return True
-    return False
+def search(scratch: str, folder: str, names: Sequence[str]) -> traces.Seen | None:
+    """What a compiler would see if it looked for these names in the folder; None if it would find one."""
+    entries = {entry.name for entry in Path(scratch, folder).glob("*")}
+    seen: traces.Seen = {}
+    for name in names:
+        top, path = name.partition("/")[0], f"{folder}/{name}".rstrip("/")
+        if top not in entries:
+            seen[f"{folder}/{top}"] = traces.ABSENT
+        elif not Path(scratch, path).exists():
+            seen[traces.first_absent(scratch, path)] = traces.ABSENT
+        elif Path(scratch, path).is_dir() and not name.endswith("/"):
+            seen[path] = traces.FOLDER
+        else:
+            return None
+    return seen

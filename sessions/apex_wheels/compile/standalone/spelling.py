@@ -41,13 +41,16 @@ def without(arguments: list[str], unwanted: Callable[[str], bool]) -> list[str]:
     return kept
 
 
-def with_files_read(arguments: list[str]) -> Iterator[str]:
+def with_files_read(arguments: list[str], opened: list[Path] | None = None) -> Iterator[str]:
+    """Each file that is read is added to `opened`."""
+    opened = [] if opened is None else opened
     words = iter(arguments)
     for word in words:
         name, _, value = word.partition("=")
         if name in _NAMES_FILES:
-            yield from with_files_read([f"@{path}" for path in (value or next(words, "")).split(",")])
+            yield from with_files_read([f"@{path}" for path in (value or next(words, "")).split(",")], opened)
         elif word.startswith("@") and Path(word[1:]).is_file():
-            yield from with_files_read(shlex.split(Path(word[1:]).read_text(encoding="utf-8-sig")))
+            opened.append(Path(word[1:]).absolute())
+            yield from with_files_read(shlex.split(Path(word[1:]).read_text(encoding="utf-8-sig")), opened)
         else:
             yield word
