@@ -21,7 +21,7 @@ LARGE = "more chunks|more rows|more columns|sizes around|widths from|vocabularie
 LARGE += r"|random (sizes|lengths)|many rows|many tokens|\d,\d+ keys|516 keys|more batches|long context"
 TYPES = "(adam|rms_norm|.*softmax|rotary|weight_gradient): bfloat16|(sgd|lamb.*|adagrad|novograd|layer_norm): float32"
 TYPES += "|(scale|axpby|l2norm|master_sgd|contrib_adam|dense|mlp|xentropy|syncbn|flatten): float16"
-SOUND = f"(?!.*({LARGE}))({TYPES}|training:|kernels:).*|scale: float16, .*|.*: bfloat16, random .*"
+SOUND = f"(?!.*({LARGE}))({TYPES}|training:|kernels:|side effects:).*|scale: float16, .*|.*: bfloat16, random .*"
 # bfloat16 has the widest tolerances, so what it catches the other types catch too.
 FAULTS = {
     "adam without bias correction": ("adam: bfloat16, the usual options", "after step 1"),
@@ -45,6 +45,7 @@ FAULTS = {
     "adam does not load its learning rate": ("adam: bfloat16, saved and resumed", "after step 3"),
     "adam keeps the state that it has when it loads": ("adam: bfloat16, rolled back", "after step 3"),
     "adam skips its thousandth call": ("training: 1,200 steps", "in step 1,000"),
+    "adam seeds the generator": ("side effects: no random numbers are drawn", "random numbers that follow"),
     "a copy of a norm loses eps": ("layer_norm: bfloat16, copy.deepcopy", "the output of the copy"),
     "loading a norm loses its bias": ("layer_norm: bfloat16, load_state_dict", "the output of the copy"),
     "norms share what they keep for the backward pass": ("rms_norm: bfloat16, layers side by side", "gradient"),
@@ -127,7 +128,7 @@ def test_right_kernels_fail_only_where_the_2021_classes_need_a_mend(outcomes):
     passed = collections.Counter(
         case.partition(":")[0] for case, (outcome, _) in outcomes[""].items() if outcome == "passed"
     )
-    assert len(passed.keys() - {"setup"}) == 25
+    assert len(passed.keys() - {"setup"}) == 26
     assert min(passed[group] for group in ("adam", "layer_norm", "rms_norm")) > 50
 
 

@@ -61,6 +61,14 @@ def test_the_deep_level_fails(tmp_path, files, failure, said):
     assert said in record.reason
 
 
+def test_a_machine_without_pytest_fails_no_wheel(tmp_path):
+    cell = smoke_cell(tmp_path)
+    cell.pack_tests({FILE: "def test(): pass"})
+    (cell.site / "pytest").unlink()
+    record = cell.run(level="deep")
+    assert record.outcome == "not tested" and "need pytest" in record.reason
+
+
 def test_the_usual_level_does_not_clear_a_deep_failure(tmp_path):
     cell = smoke_cell(tmp_path, spec={"checks": {"cheap": "pass"}})
     cell.pack_tests({FILE: case("def test(self): self.fail()")})

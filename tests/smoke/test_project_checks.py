@@ -101,10 +101,11 @@ def test_a_check_waits_for_memory_that_another_program_holds(tmp_path):
     assert outcomes(record)[NO_ROWS] == ("passed", "right")
 
 
-def test_an_op_that_is_several_times_slower_than_torch_fails(tmp_path):
-    record = smoke_cell(tmp_path, fault="slow").run()
+@pytest.mark.parametrize(("fault", "said"), [("slow", "it takes 9 ms, and torch 1 ms"), ("leaks", "leaks 512 bytes")])
+def test_an_op_that_is_several_times_slower_than_torch_or_leaks_fails(tmp_path, fault, said):
+    record = smoke_cell(tmp_path, fault=fault).run()
     assert record.failed_checks == ("speed: five rows",)
-    assert "it takes 9 ms, and torch 1 ms" in record.reason
+    assert said in record.reason
 
 
 def test_a_gpu_that_is_busy_most_of_the_time_does_not_fail_a_sound_wheel(tmp_path):

@@ -20,6 +20,7 @@ from apex_wheels.records.smoke_spec import EVERY_TEST, OwnTestFile
 from apex_wheels.smoke.environment import only_gpu, with_compilers
 from apex_wheels.smoke.junit import legal_in_xml
 from apex_wheels.smoke.probe import Probe
+from apex_wheels.smoke.standalone.own_tests import NO_PYTEST_EXIT_CODE
 from apex_wheels.system import process
 from apex_wheels.system.errors import redact
 from apex_wheels.system.workspace import write_atomic
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 MAX_UNPACKED_BYTES = 2**30
 MAX_ENTRIES = 100_000
 _FAILURES_NAMED = 5
+_NO_PYTEST = "Test files need pytest. Add it to `smoke.test_requires`, or with --installed, install it."
 _NOTHING_COLLECTED = 5  # pytest's exit code
 
 
@@ -81,7 +83,7 @@ def _run_every_file(manifest: Manifest, tree: Path, env: Mapping[str, str], fold
             options = OwnTestFile(timeout_seconds=max(round(probe.seconds_left), 1))
             checks.append(_check(_TestFile(tree, name, options, env, skips, listed=False), folder, probe))
     probe.findings.checks += checks
-    if all(check.outcome == "skipped" for check in checks):
+    if all(check.outcome == "skipped" for check in checks) and not probe.findings.not_tested:
         reason = f"The deep level ran no test: {TESTS_ARCHIVE} holds none, or all were skipped."
         probe.findings.fail("no checks", reason)
 
@@ -119,6 +121,9 @@ def _run(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[CheckO
     result = _start_pytest(file, probe, raw, log)
     if probe.launcher and (complaint := probe.launcher.complaint(result, finished=False)):
         probe.findings.fail("launcher failed", f"{complaint}, in {file.name}.")
+    if result.returncode == NO_PYTEST_EXIT_CODE:
+        probe.findings.not_tested = _NO_PYTEST
+        return "skipped", _NO_PYTEST
     if result.timed_out:
         return "failed", f"timed out after {file.options.timeout_seconds} s; see logs/{log.name}"
     try:

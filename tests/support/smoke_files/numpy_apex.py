@@ -13,6 +13,7 @@ FAULT = Path(__file__).with_name("fault.txt").read_text()
 def weight_gradient(upstream):
     importlib.import_module("fused_layer_norm_cuda")
     torch.clock += 9 if FAULT == "slow" else 1
+    torch.allocated += 512 * (FAULT == "leaks")
     if not len(upstream):
         exec(FAULT.partition("without rows: ")[2])
     if FAULT == "fused_layer_norm_cuda falls back to torch":

@@ -16,6 +16,7 @@ describes_graphs = True
 broken = False  # as a GPU is after a stray access
 clock = 0  # the GPU's milliseconds, which a stand-in op moves on
 shortages = 0  # of memory
+allocated = 0  # bytes
 float32 = "float32"
 
 
@@ -84,7 +85,7 @@ cuda = SimpleNamespace(
     set_device=lambda _index: None,
     synchronize=_synchronize,
     empty_cache=lambda: None,
-    memory_stats=lambda: {"num_ooms": shortages},
+    memory_stats=lambda: {"num_ooms": shortages, "allocated_bytes.all.current": allocated},
     mem_get_info=lambda: (2**30, 2**30),
     CUDAGraph=_Graph,
     graph=contextlib.nullcontext,

@@ -36,6 +36,12 @@ def times_out_of_memory() -> int:
     return int(torch.cuda.memory_stats().get("num_ooms", 0))
 
 
+def allocated_bytes() -> int:
+    import torch
+
+    return int(torch.cuda.memory_stats().get("allocated_bytes.all.current", 0))
+
+
 def can_hold(gibibytes: float) -> bool:
     import torch
 

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import gc
+import itertools
 import math
 import re
 import tempfile
@@ -12,6 +14,7 @@ from typing import Any
 
 import torch
 
+from . import gpu
 from .installed import Installed
 from .report import Untestable, Wrong
 
@@ -90,6 +93,21 @@ def _captured(work: Work) -> set[str]:
     with tempfile.NamedTemporaryFile(suffix=".dot") as description:
         graph.debug_dump(description.name)
         return set(Path(description.name).read_text(errors="replace").split())
+
+
+def check_no_leak(work: Work) -> None:
+    """The first call may make state. After it, memory must not grow with every call."""
+    work()
+    for collect in (False, True):  # collecting garbage is slow, so that is only the second opinion
+        held = []
+        for _ in range(4):
+            work()
+            if collect:
+                gc.collect()
+            held.append(gpu.allocated_bytes())
+        if any(later <= earlier for earlier, later in itertools.pairwise(held)):
+            return
+    raise Wrong(f"each call leaks {held[-1] - held[-2]:,} bytes of GPU memory")
 
 
 def race(fused: Work, plain: Work) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Runs one test file or folder with pytest, against the installed wheel."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -7,12 +8,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import pytest
-
 from .installed import Installed
 from .report import Wrong
 
-STRANGERS_EXIT_CODE = 9
+STRANGERS_EXIT_CODE, NO_PYTEST_EXIT_CODE = 9, 10  # pytest's own end at 5
 
 
 class _Plugin:
@@ -20,6 +19,8 @@ class _Plugin:
         self._request = request
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        import pytest
+
         for item in items:
             path = Path(item.path).relative_to(Path.cwd())
             full_name = f"{path}::{item.nodeid.partition('::')[2]}"
@@ -34,6 +35,10 @@ class _Plugin:
 
 
 def run(request: dict[str, Any]) -> int:
+    if importlib.util.find_spec("pytest") is None:
+        return NO_PYTEST_EXIT_CODE
+    import pytest
+
     os.chdir(request["tree"])
     path = Path(request["path"]).absolute()
     # Tests import their helpers from these folders. They come last, so that they cannot hide the wheel.

@@ -46,12 +46,14 @@ class Session:
         self.check("kernels", name, test)
 
     def keeps_pace(self, name: str, fused: Callable[[], Work], plain: Callable[[], Work]) -> None:
-        """Check that the fused work is not several times slower than the same work done by torch."""
+        """Check that the fused work keeps no memory, and is not several times slower than torch's own."""
 
         def test() -> str:
             if self.under_launcher:
                 raise SkipTest("a launcher slows every kernel down")
-            fused_ms, torch_ms = kernels.race(fused(), plain())
+            work = fused()
+            kernels.check_no_leak(work)
+            fused_ms, torch_ms = kernels.race(work, plain())
             self._report.say("timing", name=name, fused_ms=fused_ms, torch_ms=torch_ms)
             seen = f"it takes {fused_ms:.3g} ms, and torch {torch_ms:.3g} ms"
             if fused_ms > kernels.SLOWEST * torch_ms:

@@ -43,6 +43,8 @@ class FusedAdam(torch.optim.Optimizer):
 
     def step(self, closure=None):
         loss = closure and closure()
+        if amp_C.FAULT == "adam seeds the generator":
+            torch.manual_seed(0)
         self.calls = getattr(self, "calls", 0) + 1
         if amp_C.FAULT == "adam skips its thousandth call" and self.calls == 1000:
             return loss

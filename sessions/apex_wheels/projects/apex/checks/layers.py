@@ -179,6 +179,20 @@ def check_batch_norm(
             bench.compare(f"the {name} {where}", actual, expected.moved(torch.flatten), torch.float32)
 
 
+def check_huge_batch_norm(bench: Bench, channels: int = 3, length: int = 4099) -> None:
+    """Copies of one sample have its statistics."""
+    layer = _wrapper("apex.parallel.optimized_sync_batchnorm", "SyncBatchNorm")(channels, eps=0.01, affine=False)
+    inputs, upstream = (
+        bench.place(values.ordinary(bench, channels, length), [(1, channels, length)]) for _ in range(2)
+    )
+    results = _both_passes(bench, layer.to(bench.device), inputs, {}, upstream)
+    normal, scale = standardise(inputs.exact(), 0.01, centred=True)
+    expected = {"output": normal, "input gradient": input_gradient(normal, scale, upstream.exact(), centred=True)}
+    for (name, wanted), result in zip(expected.items(), results, strict=True):
+        # Sums of 2^31 terms in float32 are only so exact.
+        bench.compare(f"the {name}", result, Bounded(wanted.value, wanted.error + 0.01))
+
+
 def check_merged_statistics(bench: Bench) -> None:
     """What SyncBatchNorm makes of the means and variances of three processes."""
     counts = bench.uniform(2, 99, 3).floor()
@@ -231,6 +245,7 @@ CROSS_ENTROPY_ROWS: Rows = {
 }
 BATCH_NORM_ROWS: Rows = {
     "shapes": {"shapes": ((1, 2, 1), (33, 19), (3, 4, 1025), (64, 8, 14, 14), (5, 70, 33, 31), (513, 3, 5))},
+    "past 2^31 elements": {"check": check_huge_batch_norm, "copies": 174700, "gibibytes": 41, "unusual": True},
     "no weights": {"affine": False},
     "a large mean": {"inputs": values.large_mean},
     **{f"{layout} tensors": {"layout": layout} for layout in ("misaligned", "transposed")},

@@ -61,6 +61,7 @@ def _options(kind: Optimizer, seed: str) -> Rows:
             for name, options in (("a language model's options", for_language), ("random options", drawn_options))
         },
         "three groups": {"parts": [Part(group=index) for index in range(3)]},
+        "a group for each layer": {"parts": [Part([9], group) for group in range(33)], "steps": 1, "once": True},
         "what it cannot do": {"check": check_refusals},
     }
 

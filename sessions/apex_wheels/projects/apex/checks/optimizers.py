@@ -94,7 +94,7 @@ def check(
     need_options(from_apex("apex.optimizers", kind.name), options, _NEWER_OPTIONS)
     tracked = [_track(bench, part, weights) for part in parts or [Part(sizes)]]
     count = 1 + max(each.part.group for each in tracked)
-    groups = kind.groups[:count] if count > 1 else [{}]
+    groups = [kind.groups[index % len(kind.groups)] for index in range(count)] if count > 1 else [{}]
     wanted = [{**kind.defaults, **options, **group, "step": 0} for group in groups]
     training = Training(bench, kind, options, tracked, groups, wanted)
     training.optimizer = attempt(lambda: training.construct(first_groups))
@@ -170,6 +170,8 @@ def _step(training: Training, active: Sequence[Tracked], arrived: list[Placed], 
     optimizer, kind = training.optimizer, training.kind
 
     def backward() -> str:
+        if not torch.is_grad_enabled():
+            raise Wrong("step() calls its closure with autograd turned off")
         for each, placed in zip(active, arrived, strict=True):
             for parameter, gradient in zip(each.parameters, placed.tensors, strict=True):
                 parameter.grad = gradient

@@ -11,7 +11,7 @@ from .bench import from_apex, has_option
 
 Work = Callable[[], object]
 
-_LARGE, _MANY = (32, 2**20), (300, 4096)  # tensors, and the elements of each
+_LARGE, _MANY = (32, 2**20), (300, 4099)  # tensors, and the elements of each
 _ROWS, _WIDTH = 8192, 4096
 _FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
 # torch has no LAMB and no NovoGrad. They do about as much as its Adam does when that is not fused.
@@ -50,7 +50,7 @@ def _watch_optimizers(session: Any) -> None:
     for dtype in session.spec["adam_dtypes"]:
         session.launches(f"FusedAdam, {dtype}", partial(adam, (8, 1000), dtype), lists.OP, ["AdamFunctor"])
         session.keeps_pace(f"FusedAdam, {dtype}, 32 tensors of 2^20", partial(adam, _LARGE, dtype), peer)
-    session.keeps_pace("FusedAdam, 300 tensors of 4,096", partial(adam, _MANY), partial(step, _FUSED_ADAMW, _MANY))
+    session.keeps_pace("FusedAdam, 300 tensors of 4,099", partial(adam, _MANY), partial(step, _FUSED_ADAMW, _MANY))
     for name, option, value in (("L2 decay", "adam_w_mode", False), ("capturable", "capturable", True)):
         if has_option(from_apex("apex.optimizers", "FusedAdam"), option):
             session.keeps_pace(f"FusedAdam, {name}, 32 tensors of 2^20", partial(adam, _LARGE, **{option: value}), peer)
@@ -92,6 +92,8 @@ def _watch_norm(session: Any, norm: str, dtype: str) -> None:
         name = f"Fused{norm}, {dtype}, {'affine' if affine else 'not affine'}"
         kernels = [f"cuApply{norm}", "cuComputeGradInput", *(["GradGammaBeta"] if affine else [])]
         session.launches(name, partial(passes, True, affine, 8, 768, "both"), norms.OP, kernels)
+        fused, plain = (partial(passes, each, affine, 64, 1029, "both") for each in (True, False))
+        session.keeps_pace(f"{name}, both passes, 64 rows of 1,029", fused, plain)
         for which in ("forward", "backward"):
             fused, plain = (partial(passes, each, affine, _ROWS, _WIDTH, which) for each in (True, False))
             session.keeps_pace(f"{name}, {which}, {_ROWS:,} rows of {_WIDTH:,}", fused, plain)

@@ -15,6 +15,7 @@ MODULES = (
     "layers",
     "training",
     "speed",
+    "side_effects",
 )
 
 

@@ -21,6 +21,8 @@ def run(session: Any) -> None:
     session.check("training", "float32", partial(train, None))
     session.check("training", "autocast and loss scaling", partial(train, torch.float16))
     session.check("training", "capturable, with loss scaling", partial(train, torch.float16, capturable=True))
+    if session.spec["rms_norm"]:
+        session.check("training", "RMSNorm, with autocast and loss scaling", partial(train, torch.float16, "RMSNorm"))
     if "bfloat16" in session.spec["norm_dtypes"]:
         session.check("training", "autocast to bfloat16", partial(train, torch.bfloat16))
     if not session.under_launcher:
@@ -53,12 +55,12 @@ def check_long_run(device: str) -> str:
     return ""
 
 
-def check(device: str, autocast: Any, **options: Any) -> str:
+def check(device: str, autocast: Any, norm: str = "LayerNorm", **options: Any) -> str:
     """Under autocast to float16 the loss is scaled, and one step overflows and must be skipped."""
     adam = from_apex("apex.optimizers", "FusedAdam")
     need_options(adam, options, optional=["capturable"])
-    fused = _train(from_apex("apex.normalization", "FusedLayerNorm"), partial(adam, **options), device, autocast)
-    plain = _train(torch.nn.LayerNorm, torch.optim.AdamW, device, autocast)
+    fused = _train(from_apex("apex.normalization", f"Fused{norm}"), partial(adam, **options), device, autocast)
+    plain = _train(getattr(torch.nn, norm), torch.optim.AdamW, device, autocast)
     worst = float(((fused - plain).abs() / plain).max())
     if not worst <= _TOLERANCES[autocast]:
         raise Wrong(f"the loss ends at {fused[-1]:.4g} and torch's at {plain[-1]:.4g}, up to {worst:.2%} apart")
@@ -67,7 +69,7 @@ def check(device: str, autocast: Any, **options: Any) -> str:
 
 def _train(norm: Any, adam: Any, device: str, autocast: Any) -> Any:
     torch.manual_seed(0)
-    layers = [torch.nn.Linear(32, 128), norm(128), torch.nn.GELU(), torch.nn.Linear(128, 4)]
+    layers = [torch.nn.Linear(32, 128), norm(128, eps=1e-5), torch.nn.GELU(), torch.nn.Linear(128, 4)]
     model, kind = torch.nn.Sequential(*layers).to(device), torch.device(device).type
     optimizer = adam(model.parameters(), lr=0.003, eps=1e-4, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
