@@ -153,15 +153,11 @@ def test_the_command_line(world):
     assert not (world.home / ".work").exists()
 
 
-def test_a_series_limits_lie_between_the_defaults_and_the_users(tmp_path):
-    huge, empty, dense = "*, past 2^31 elements", "*, empty tensors", "dense: *, transposed tensors"
-    defaults = load_config(tmp_path).projects["apex"].smoke.limits
-    assert defaults[huge]
-    assert dense not in defaults
-    settings = f'[projects.apex]\nseries = ["apex-2021"]\n[projects.apex.smoke.limits]\n"{empty}" = "Mine."'
-    limits = load(tmp_path, settings).projects["apex"].smoke.limits
-    assert (limits[huge], limits["dense: *"], limits[empty]) == ("", "", "Mine.")
-    assert limits[dense].startswith("FusedDense")
+def test_a_series_limits_lie_under_the_users(tmp_path):
+    (folder := tmp_path / "patches/mine").mkdir(parents=True)
+    (folder / "series.toml").write_text('[limits]\na = "Its own."\nb = "Its own."')
+    config = load(tmp_path, '[projects.apex]\nseries = ["mine"]\nsmoke.limits.b = "Mine."')
+    assert config.projects["apex"].smoke.limits == {"a": "Its own.", "b": "Mine."}
 
 
 @pytest.mark.parametrize("text", ["limits = 1", "[limits]\na = true", "[limit]"])

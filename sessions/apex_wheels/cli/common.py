@@ -62,6 +62,8 @@ class Setup:
         selection = Selection.parse(self.config, python, torch, gfx)
         if not project:
             return selection
+        if project.strip().lower() == "all":
+            return selection
         built = [path.parent.name for path in self.workspace.dist.glob("*/*/manifest.json")]
         locked = lock.projects if (lock := self.replayed_lock()) else ()
         named = find_projects(project, self.config, self.workspace, others=[*built, *locked])

@@ -15,8 +15,10 @@ from apex_wheels.cli.common import Setup, whole_number
 from apex_wheels.plan.addresses import NamedProjects, find_projects
 from apex_wheels.plan.commits import SourceChoice
 from apex_wheels.plan.config import Config, Table, anchored
+from apex_wheels.plan.credentials import refuse_withheld
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.matrix import Selection, buildable, exclusion, split_commas
+from apex_wheels.plan.project_needs import BackendAnswer
 from apex_wheels.plan.resolve import Resolver
 from apex_wheels.plan.sdist import is_sdist
 from apex_wheels.plan.series import read_patches
@@ -88,8 +90,9 @@ class Planner:
                 "APEX_WHEELS_LOCK is set, and a lock fixes the sources and ops already.",
                 "Unset it, or leave those flags out.",
             )
+        is_named = flags.project and flags.project.strip().lower() != "all"
         named = find_projects(
-            flags.project or _usual_projects(flags, plain.config, self.replayed),
+            flags.project if is_named else _usual_projects(flags, plain.config, self.replayed),
             plain.config,
             plain.workspace,
             others=self.replayed.projects if self.replayed else (),
@@ -131,7 +134,7 @@ class Planner:
             return cells
         raise UsageError("The lock has none of the selected cells.", f"It has: {', '.join(c.name for c in locked)}.")
 
-    def lock(self, cells: Sequence[Cell], *, with_packages: bool = True, recent_will_do: bool = False) -> Lock:
+    def lock(self, cells: Sequence[Cell], *, with_packages: bool = True) -> Lock:
         """Covers the cells of earlier calls too, so the last lock of a run describes all of it."""
         self.setup.workspace.create()
         self._cells |= dict.fromkeys(cells)
@@ -143,7 +146,12 @@ class Planner:
             logger.info("Also building %s, which the others need", ", ".join(sorted(missing)))
             self._siblings += sorted(missing)
             self._choose_projects()
-        return self._resolver.lock(list(self._cells), with_packages=with_packages)
+        return self._resolver.lock(list(self._cells), with_packages=with_packages, ask=self._ask_backend)
+
+    def _ask_backend(self, lock: Lock, cell: Cell, project: str) -> BackendAnswer | None:
+        from apex_wheels.pipeline.ask import ask_backend  # slow to import, and few projects need it
+
+        return ask_backend(self._job(lock, cell, project))
 
     def _say_what_is_replayed(self, lock: Lock, cells: Sequence[Cell]) -> None:
         logger.info("Replaying the lock of %s UTC, with its sources, patches and recipes:", f"{lock.created:%F %R}")
@@ -173,6 +181,8 @@ class Planner:
             jobs += [self._job(lock, cell, name) for name in lock.projects_of(cell) if name in self.projects]
             reasons = {name: lock.left_out(cell, name) for name in self.projects}
             omissions += [f"{name} is left out of {cell.name}: {reason}." for name, reason in reasons.items() if reason]
+        for job in jobs if self.replayed else ():
+            _refuse_withheld_inputs(job)
         if omissions and not jobs:
             raise UsageError("\n".join(omissions), "That leaves nothing to build. Choose other cells, as with --torch.")
         for omission in omissions:
@@ -181,6 +191,15 @@ class Planner:
 
     def _job(self, lock: Lock, cell: Cell, project: str) -> Job:
         return Job(lock, cell, project_named(project), self.setup.workspace, self.setup.config)
+
+
+def _refuse_withheld_inputs(job: Job) -> None:
+    """Only what a build reads. The recipe's origins have had their say, and a test looks at `smoke` itself."""
+    recipe = {key: value for key, value in job.recipe if key != "smoke" and not key.endswith("origin")}
+    source = job.lock.sources_of(job.cell).projects.get(job.project.name)
+    packages = job.lock.packages.get(job.lock.entry(job.cell).packages or "")
+    without_links = packages and packages.changed(links={})
+    refuse_withheld(recipe=recipe, build=job.lock.build, source=source, packages=without_links)
 
 
 def _unlike_todays_patches(job: Job) -> str:

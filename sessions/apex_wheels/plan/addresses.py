@@ -50,7 +50,8 @@ def find_projects(
     """
     found: dict[str, Table] = {}
     by_address = []
-    for word in (*_words(text, workspace.home), *more):
+    means_all = isinstance(text, str) and text.strip().lower() == "all"
+    for word in (*_words(config.matrix.projects if means_all else text, workspace.home), *more):
         if not _known(word, config, others) and _is_address(word, workspace.home):
             name, recipe = _project_at(word, "" if found else ref, config, workspace)
             by_address.append(name)

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import ValidationError, model_validator
 
-from apex_wheels.plan.credentials import borrow_login, restore_urls
+from apex_wheels.plan.credentials import borrow_login, restore_urls, restore_withheld
 from apex_wheels.plan.metadata import project_name_of
 from apex_wheels.plan.series import branch_series, read_series_file, series_folder, series_names
 from apex_wheels.projects import PROJECTS, TORCH_PROJECT, project_named
@@ -38,6 +38,7 @@ from apex_wheels.records.team_tests import read_team_tests
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.git_cache import GitCache
 from apex_wheels.system.model import Model, Name, describe, read_toml
+from apex_wheels.system.redaction import hide_secret_variables
 from apex_wheels.system.uv import named_default_index
 from apex_wheels.system.workspace import typed_path
 from apex_wheels.toolchains import toolchain_of
@@ -85,7 +86,7 @@ class Config(Model):
                 raise UsageError(
                     f"Only [projects.{TORCH_PROJECT}] may build torch, and its `distribution` must be torch."
                 )
-            if name.lower() in (TRITON, "logs", "apex-wheels"):  # each has a meaning in a result folder or a manifest
+            if name.lower() in (TRITON, "logs", "apex-wheels", "all"):  # a folder, a manifest or a flag has that name
                 raise UsageError(f"A project cannot be called {name}.", "Give its table another name.")
         return self
 
@@ -133,8 +134,11 @@ class Config(Model):
         return borrow_login(url, (index.url for index in self.indexes.values()))
 
     def restore_credentials(self, lock: Lock) -> Lock:
-        """For the URLs inside requirements and variables."""
-        return lock.changed(**restore_urls({"recipes": lock.recipes, "packages": lock.packages}, self))
+        """With what a record leaves out and the settings have: logins in its URLs, and withheld values."""
+        indexes = itertools.product(self.indexes.values(), self.families)
+        lock = restore_withheld(lock, self, [index.url.replace("{family}", family) for index, family in indexes])
+        parts = {"recipes": lock.recipes, "packages": lock.packages, "build": lock.build}
+        return lock.changed(**restore_urls(parts, self))
 
     def git_cache(self, cache: Path) -> GitCache:
         origins = [origin for recipe in self.projects.values() for origin in recipe.origins]
@@ -178,11 +182,15 @@ def load_config(home: Path, flags: Table | None = None) -> Config:
     files = "".join(f"{path}, " for path in paths)
     origin = f"Wrong settings (from {files}APEX_WHEELS_* or a flag)" if paths else "Wrong settings"
     try:
-        return Config.model_validate(merged)
+        config = Config.model_validate(merged)
     except ValidationError as error:
         raise UsageError(f"{origin}:\n{describe(error)}", "docs/reference/settings.md lists every key.") from None
     except UsageError as error:
         raise UsageError(f"{origin}: {error.cause}", error.hint) from None
+    for project in config.projects.values():
+        for variables in (project.env, project.smoke.test_env, project.smoke.deep_env):
+            hide_secret_variables(variables)
+    return config
 
 
 def _settings_files(home: Path) -> list[Path]:

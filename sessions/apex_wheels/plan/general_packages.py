@@ -18,7 +18,7 @@ COPIED_BY_AMD = frozenset(
     "cmake filelock fsspec jinja2 markupsafe matplotlib mpmath networkx numpy packaging pandas pillow requests "  # noqa: SIM905
     "setuptools sympy tqdm typing-extensions wheel".split()
 )
-REQUIREMENTS, EXCLUDED = "requirements.txt", "excluded.txt"
+REQUIREMENTS, EXCLUDED, PINS = "requirements.txt", "excluded.txt", "pins.txt"
 _DEFAULT_INDEX = "the default index"
 _HASH = re.compile(r" --hash=sha256:(\w+)")
 
@@ -27,6 +27,7 @@ def pin_all(uv: UvPip, python: str) -> tuple[str, ...]:
     """Exact versions of uv's REQUIREMENTS and all that they need, with the hashes of the files for this Python."""
     command = ["compile", REQUIREMENTS, "--no-header", "--python", sys.executable, "--python-version", python]
     command += ["--excludes", EXCLUDED] if uv.files[EXCLUDED] else []
+    command += ["--constraints", PINS] if PINS in uv.files else []
     run = on_both_indexes if uv.index else _on_default_index
     result = run(uv, *command, "--generate-hashes", "--no-annotate")
     if not result.ok:

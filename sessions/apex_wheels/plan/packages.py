@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,6 +48,10 @@ class Lacking(NotReady):
         self.chip = chip  # the GPU whose code is missing, if that is the trouble
 
 
+class SaysNothing(Lacking):
+    """An sdist's metadata has no requirements, though it surely has some."""
+
+
 @dataclass
 class Needs:
     files: dict[str, IndexFile] = field(default_factory=dict)  # of the torch index, by project
@@ -71,7 +75,7 @@ class TorchIndex(SimpleIndex):
 
         return self._known(("versions", project), group)
 
-    def needs(self, requirements: Sequence[str], python: str, pinned: Mapping[str, Version] = {}) -> Needs:
+    def needs(self, requirements: Sequence[str], python: str) -> Needs:
         """AMD's packages require each other's exact versions, so there is nothing to solve, only links to follow."""
         needs, seen = Needs(), set()
         pending = [parse_requirement(line) for line in reversed(requirements)]
@@ -82,7 +86,7 @@ class TorchIndex(SimpleIndex):
                 needs.general.add(str(wanted))
                 continue
             if name not in needs.files:
-                needs.files[name] = self._find(wanted, python, pinned.get(name))
+                needs.files[name] = self._find(wanted, python)
                 needs.size += self._describe(name, needs.files[name])[1]
             file = needs.files[name]
             if not wanted.specifier.contains(file.version, prereleases=True):
@@ -99,15 +103,15 @@ class TorchIndex(SimpleIndex):
             return False
         return only_from_torch_index(name) and not wanted.url
 
-    def _find(self, wanted: Requirement, python: str, pinned: Version | None) -> IndexFile:
+    def _find(self, wanted: Requirement, python: str) -> IndexFile:
         name = canonicalize_name(wanted.name)
         offered = self.versions(name)
         named = (
             Version(each.version) for each in wanted.specifier if each.operator == "==" and "*" not in each.version
         )
-        exact = pinned or next(named, None)
-        if exact and (pinned or exact in offered):
-            versions = [exact] if exact in offered else []
+        exact = next(named, None)
+        if exact and exact in offered:
+            versions = [exact]
         else:
             versions = [version for version in offered if wanted.specifier.contains(version, prereleases=True)]
         for version in versions:
@@ -125,8 +129,6 @@ class TorchIndex(SimpleIndex):
                 requirements, size = requirements_in(self.metadata(file), file.url), self.facts(file).size
             except BadFile as error:
                 raise Lacking(error.cause) from None
-            if not (file.tags or requirements):
-                raise Lacking(f"{file.filename} does not say what it requires")
             return requirements, size or 0
 
         return self._known(("metadata", name, file.version), read)
@@ -134,6 +136,8 @@ class TorchIndex(SimpleIndex):
     def _requirements(self, name: str, file: IndexFile, python: str, extra: str) -> list[Requirement]:
         def select() -> list[Requirement]:
             listed = self._describe(name, file)[0]
+            if not (file.tags or listed):
+                raise SaysNothing(f"{file.filename} does not say what it requires")
             markers = " ".join(str(each.marker) for each in listed)
             # A torch without any such extra holds the code of every GPU itself.
             if extra.startswith("device-") and '"device-' in markers and f'"{extra}"' not in markers:

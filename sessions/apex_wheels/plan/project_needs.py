@@ -10,12 +10,18 @@ from packaging.utils import canonicalize_name
 
 from apex_wheels.plan.metadata import ProjectFiles
 from apex_wheels.plan.packages import applying, parse_requirement
-from apex_wheels.plan.runtime_requirements import runtime_requirements
+from apex_wheels.plan.runtime_requirements import RuntimeRequirements, runtime_requirements
 from apex_wheels.projects import project_named
 from apex_wheels.records.lock import Patch
 from apex_wheels.records.recipe import Recipe
 
 _CHANGES_METADATA = re.compile(rb"(?m)^\+\+\+ .*/(setup\.py|setup\.cfg|pyproject\.toml|[^/\n]*\.txt)\s")
+
+
+@dataclass(frozen=True)
+class BackendAnswer:
+    to_build: Sequence[str] = ()
+    to_run: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -38,15 +44,17 @@ def needs_of(
     recipe: Recipe,
     files: ProjectFiles,
     patches: Sequence[Patch],
-    asked_for: Sequence[str],
+    answer: BackendAnswer,
     siblings: Iterable[Recipe],
 ) -> ProjectNeeds:
-    """`files` are not patched. `asked_for` is the answer of its build backend."""
+    """`files` are not patched."""
     stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
+    if answer.to_run:
+        stated = RuntimeRequirements(tuple(map(parse_requirement, answer.to_run)), certain=False)
     ours = [canonicalize_name(each.distribution) for each in siblings]
     dropped = [re.sub(r"[-_.]+", "-", pattern).lower() for pattern in recipe.drop_requirements]
     to_run = _without(map(str, stated.lines), [*ours, *dropped])
-    to_build_and_test = (*recipe.requires, *asked_for, *_without(recipe.smoke.requirements, ours))
+    to_build_and_test = (*recipe.requires, *answer.to_build, *_without(recipe.smoke.requirements, ours))
     torch = [each for each in stated.lines if canonicalize_name(each.name) == "torch"]
     if any(_CHANGES_METADATA.search(patch.data) for patch in patches):
         return ProjectNeeds(to_build_and_test, to_run, ())
@@ -54,6 +62,15 @@ def needs_of(
         return ProjectNeeds((*to_build_and_test, *to_run), (), tuple(torch))
     # Many a setup.py requires exactly the torch that it runs with, and an sdist records its maker's.
     return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in torch if "==" not in str(each.specifier)))
+
+
+def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles) -> bool:
+    """Whether only running the project tells what it needs. That takes its torch, so it is avoided if possible."""
+    if files.backend_must_be_asked:
+        return True
+    if recipe.pin == "related-commits" or files.read("PKG-INFO"):  # the recipe lists it, or the sdist does
+        return False
+    return not runtime_requirements(files, recipe.distribution, project_named(project).requirements_file).certain
 
 
 def _without(lines: Iterable[str], patterns: Sequence[str]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """From settings and upstreams to a lock."""
 
 import logging
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from apex_wheels.plan.commits import Commits, SourceChoice, this_tool
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.matrix import exclusion
 from apex_wheels.plan.metadata import ProjectFiles
-from apex_wheels.plan.project_needs import ProjectNeeds, needs_of
+from apex_wheels.plan.project_needs import BackendAnswer, ProjectNeeds, must_be_asked, needs_of
 from apex_wheels.plan.series import patches_for, refuse_strays
 from apex_wheels.plan.torch_sources import BeingPublished, LockRequest, lock_packages
 from apex_wheels.projects import TORCH_PROJECT, project_named, torch_builder
@@ -32,8 +33,8 @@ from apex_wheels.toolchains import Toolchain
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 30
 _HOST_COMPILER = Path(__file__).with_name("host_compiler.toml")
-# What a project's build backend asks for, in a cell of this lock. None: this machine cannot run that cell.
-AskBackend = Callable[[Lock, Cell, str], Sequence[str] | None]
+# What a project's build backend asks for, in a cell of this lock. None: it cannot be run there.
+AskBackend = Callable[[Lock, Cell, str], BackendAnswer | None]
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Resolver:
         self._names_asked_for: set[str] = set()
         self._settled: dict[Cell, _Settled] = {}
         self._found: dict[tuple[str, str], Source] = {}  # by key of Lock.sources and project; it outlasts a wait
-        self._answers: dict[tuple[str, str], Sequence[str] | ApexWheelsError] = {}  # of backends, by the same keys
+        self._answers: dict[tuple[str, str], BackendAnswer] = {}  # by the same keys
 
     def lock(self, cells: Sequence[Cell], *, with_packages: bool = True, ask: AskBackend | None = None) -> Lock:
         """A cell or a project whose upstream is broken is marked so, and the others go on."""
@@ -173,40 +174,36 @@ class Resolver:
 
     def _needs(self, cell: Cell, sources: Sources, project: str) -> ProjectNeeds:
         recipes = [self.config.projects[name] for name in self.projects]
-        asked_for = sources.backend_requires.get(project, ())
+        answer = self._answers.get((self._sources_key(cell), project))
 
         def read() -> ProjectNeeds:
             files, patches = self._files(project, sources.projects[project]), sources.patches[project]
-            return needs_of(project, self.config.projects[project], files, patches, asked_for, recipes)
+            return needs_of(project, self.config.projects[project], files, patches, answer or BackendAnswer(), recipes)
 
-        return self._memo(("needs", self._sources_key(cell), project, *asked_for), read)
+        return self._memo(("needs", self._sources_key(cell), project, bool(answer)), read)
 
     def _files(self, project: str, source: Source) -> ProjectFiles:
         files = ProjectFiles(partial(self._commits.read, source), source.repo)
         return files.below(self.config.projects[project].subdirectory)
 
     def _ask_backends(self, cells: Sequence[Cell], ask: AskBackend) -> bool:
-        """Each in the first cell that can run it. Returns whether the cells must be settled again."""
-        answered = False
-        for cell in cells:
+        """Each in one cell of its branch: of this Python, if there is one. Returns whether any gave an answer."""
+        running = "{}.{}".format(*sys.version_info)
+        before, asked = len(self._answers), set(self._answers)
+        for cell in sorted(cells, key=lambda cell: cell.python != running):
             settled, key = self._settled[cell], self._sources_key(cell)
             # A torch that the run builds is not there to be imported yet, and an installed one gets no packages.
             if not settled.packages or settled.packages.from_source or settled.packages.installed:
                 continue
-            for project in self._still_wanted(settled):
+            for project in (name for name in self._still_wanted(settled) if (key, name) not in asked):
+                asked.add((key, project))
                 files = self._files(project, settled.sources.projects[project])
-                if (key, project) in self._answers or not files.backend_must_be_asked:
+                if not must_be_asked(project, self.config.projects[project], files):
                     continue
-                try:
-                    answer = ask(self._assemble([cell]), cell, project)
-                except ApexWheelsError as error:
-                    self._answers[key, project], answered = error, True
-                    continue
-                if answer is not None:
-                    self._answers[key, project], answered = answer, answered or bool(answer)
-            if answered:
-                self._memo.forget(("sources", key))
-        return answered
+                if answer := ask(self._assemble([cell]), cell, project):
+                    self._answers[key, project] = answer
+                    self._memo.forget(("sources", key))
+        return len(self._answers) > before
 
     def _mention_older_versions(self, cells: Sequence[Cell]) -> None:
         """One line for each branch, as a whole matrix may have a hundred such cells."""
@@ -271,7 +268,7 @@ class Resolver:
         refuse_strays(self.workspace.home, self.config.series_in_use())
         found, patches, asked_for, errors = {}, {}, {}, {}
         for project in self.projects:
-            recipe, answer = self.config.projects[project], self._answers.get((key, project), ())
+            recipe = self.config.projects[project]
             try:
                 source = self._found.get((key, project)) or commits.of(project, cell.torch, toolchain)
                 patches[project] = patches_for(self.workspace.home, project, recipe, cell.torch, source)
@@ -283,10 +280,8 @@ class Resolver:
             found[project] = self._found[key, project] = source
             if project_named(project).provides_torch:
                 commits.built_torch = source
-            if isinstance(answer, ApexWheelsError):
-                errors[project] = answer
-            elif answer:
-                asked_for[project] = tuple(answer)
+            if (answer := self._answers.get((key, project))) and answer.to_build:
+                asked_for[project] = tuple(answer.to_build)
         if not found and len(errors) == 1:
             raise errors.popitem()[1]
         torch = commits.pytorch(cell.torch, needed=False)

@@ -18,7 +18,7 @@ from apex_wheels.plan.packages import Lacking, TorchIndex, applying, best_file, 
 from apex_wheels.plan.torch_sources.base import Contents, LockRequest, ReadyMade
 from apex_wheels.plan.torch_sources.choice import Choice, Demand, choose
 from apex_wheels.plan.torch_sources.first_hashes import FirstHashes
-from apex_wheels.plan.torch_sources.installing import Installer, pins_for, versions_in
+from apex_wheels.plan.torch_sources.installing import Installer, pins_for, versions_in, with_pins_of
 from apex_wheels.projects.pytorch.triton import TRITON, WITHOUT_TRITON, TritonPin
 from apex_wheels.records.lock import FROM_SOURCE, Packages
 from apex_wheels.records.settings import NIGHTLY
@@ -98,7 +98,9 @@ class FromIndex(ReadyMade):
         chips = contents.chips if self.packages.multi_arch else ()
         needs_torch = contents.with_torch and not self.packages.from_source
         torch = [packages.torch_requirement(self.packages.torch, chips)] if needs_torch else []
-        installer = Installer(self.packages, config, cache, python, base.minor, log)
+        installer = Installer(
+            with_pins_of(contents.wheels, self.packages, base.minor), config, cache, python, base.minor, log
+        )
         installer.install([*torch, *contents.requirements], contents.wheels)
         return python
 

@@ -1,6 +1,5 @@
 """Installing from a lock. AMD's own files are named by URL, so that no other index can stand in for them."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,16 +12,24 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from apex_wheels.plan.config import Config
-from apex_wheels.plan.general_packages import EXCLUDED, REQUIREMENTS, failure, on_either_index
-from apex_wheels.plan.packages import Lacking, TorchIndex, applying, parse_requirement, requirements_in
+from apex_wheels.plan.general_packages import EXCLUDED, PINS, REQUIREMENTS, failure, on_either_index
+from apex_wheels.plan.packages import (
+    ALSO_ON_PYPI,
+    Lacking,
+    SaysNothing,
+    TorchIndex,
+    applying,
+    best_file,
+    only_from_torch_index,
+    parse_requirement,
+    requirements_in,
+)
 from apex_wheels.plan.torch_sources.first_hashes import FirstHashes
 from apex_wheels.records.lock import Packages
+from apex_wheels.records.manifest import MANIFEST_NAME, Manifest
 from apex_wheels.system.errors import NotReady, StageFailed
 from apex_wheels.system.simple_index import IndexFile, metadata_of_wheel
 from apex_wheels.system.uv import UvPip
-
-logger = logging.getLogger(__name__)
-_PINS = "pins.txt"
 
 
 def pins_for(packages: Packages, python: str) -> dict[str, tuple[Requirement, list[str]]]:
@@ -38,6 +45,55 @@ def pins_for(packages: Packages, python: str) -> dict[str, tuple[Requirement, li
 def versions_in(packages: Packages, python: str) -> dict[str, Version]:
     pins = pins_for(packages, python).items()
     return {name: Version(exact.version) for name, (wanted, _) in pins for exact in wanted.specifier}
+
+
+def with_pins_of(wheels: Sequence[Path], packages: Packages, python: str) -> Packages:
+    """A wheel's manifest also pins what only the built wheel turned out to require."""
+    for path in filter(Path.is_file, (wheel.with_name(MANIFEST_NAME) for wheel in wheels)):
+        for theirs in Manifest.read(path).lock.packages.values():
+            packages = with_new_pins(packages, theirs.pins, python)
+    return packages
+
+
+def with_new_pins(packages: Packages, pins: Sequence[str], python: str) -> Packages:
+    """Those of the pins that are for packages which it lacks."""
+    held = pins_for(packages, python)
+    new = [pin for pin in pins if canonicalize_name(re.split(r"[= ;\[]", pin)[0]) not in held]
+    return packages.changed(pins=tuple(sorted([*packages.pins, *new]))) if new else packages
+
+
+class _LockedIndex(TorchIndex):
+    """Only finds the locked files, and which of them an install needs. It never takes another version."""
+
+    def __init__(self, url: str, patience_seconds: int, cache: Path, packages: Packages, python: str) -> None:
+        super().__init__(url, patience_seconds, cache)
+        self._pins, self._versions = pins_for(packages, python), versions_in(packages, python)
+
+    def _supplies(self, wanted: Requirement) -> bool:
+        name = canonicalize_name(wanted.name)
+        if name not in self._versions:
+            return False
+        if name in ALSO_ON_PYPI and not self._versions[name].local:
+            return self._versions[name] in self.versions(name)
+        return only_from_torch_index(name)
+
+    def _find(self, wanted: Requirement, python: str) -> IndexFile:
+        name = canonicalize_name(wanted.name)
+        version, hashes = self._versions[name], self._pins[name][1]
+        files = self.versions(name).get(version, [])
+        # The index may have gained a file of that version which suits better than the locked one.
+        file = best_file((each for each in files if f"sha256:{each.sha256}" in hashes), python)
+        if file := file or best_file(files, python):
+            return file
+        raise Lacking(f"{name} {version} has no wheel for Python {python}" if files else f"{name} {version} is missing")
+
+    def _requirements(self, name: str, file: IndexFile, python: str, extra: str) -> list[Requirement]:
+        try:
+            return super()._requirements(name, file, python, extra)
+        except SaysNothing:
+            # Only building the `rocm` sdist would tell. Each of its extras has its package's name.
+            own = re.compile(f"{name}-sdk-{extra or 'core'}(-.+)?")
+            return [wanted for pinned, (wanted, _) in self._pins.items() if own.fullmatch(pinned)]
 
 
 @dataclass(frozen=True)
@@ -56,24 +112,40 @@ class Installer:
         by_url = [wheel.as_uri() for wheel in wheels]
         excluded = list(map(str, own))
         if self._index_url:
-            index = TorchIndex(self._index_url, self.config.environment.patience_seconds, self.cache)
+            patience = self.config.environment.patience_seconds
+            index = _LockedIndex(self._index_url, patience, self.cache, self.packages, self.python)
             try:
-                needs = index.needs(lines, self.python, versions_in(self.packages, self.python))
+                needs = index.needs(lines, self.python)
             except Lacking as lack:
                 raise NotReady(f"{index.url} lacks a part of the lock: {lack.cause}.", lack.hint) from None
             by_url += self._with_hashes(needs.files)
             lines, excluded = sorted(needs.general), [*excluded, *needs.files, "torch"]
         if unlocked := [line for line in lines if canonicalize_name(parse_requirement(line).name) not in self._pins]:
-            logger.warning("The lock does not cover %s, so the newest is installed", ", ".join(unlocked))
+            raise StageFailed(
+                f"The lock does not hold {', '.join(unlocked)}, and nothing is installed that is not locked.",
+                "Build again without APEX_WHEELS_LOCK. If a sibling project provides it, build that too.",
+            )
         if by_url:
             self._run({REQUIREMENTS: by_url}, "--no-deps")
         if lines:
-            files = {REQUIREMENTS: lines, _PINS: self.packages.pins, EXCLUDED: excluded}
-            self._run(files, "-c", _PINS, *(["--excludes", EXCLUDED] if excluded else []))
+            options = ["-c", PINS, *(["--excludes", EXCLUDED] if excluded else [])]
+            # This also stops whatever a locked package brings in unlocked. A git URL has a commit in place of a hash.
+            if all(hashes or not wanted.url for wanted, hashes in self._pins.values()):
+                options.append("--require-hashes")
+            self._run({REQUIREMENTS: list(map(self._as_pinned, lines)), EXCLUDED: excluded}, *options)
+
+    def _as_pinned(self, line: str) -> str:
+        wanted = parse_requirement(line)
+        pin, hashes = self._pins[canonicalize_name(wanted.name)]
+        if not all(wanted.specifier.contains(exact.version, prereleases=True) for exact in pin.specifier):
+            raise StageFailed(f"{line} is required, but the lock holds {pin}.", "Add it to the recipe's `requires`.")
+        extras = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
+        return " --hash=".join([f"{pin.name}{extras}{f' @ {pin.url}' if pin.url else pin.specifier}", *hashes])
 
     def _run(self, files: dict[str, Sequence[str]], *options: str) -> None:
         uv = self._uv(files)
         arguments = ("install", "--python", str(self.interpreter), "--compile-bytecode", "-r", REQUIREMENTS, *options)
+        arguments += ("--build-constraints", PINS)  # for the tools that build an sdist, such as AMD's `rocm`
         result = on_either_index(uv, *arguments)
         if "Hash mismatch" in result.stderr:
             raise StageFailed(
@@ -98,7 +170,7 @@ class Installer:
         if not lines:
             return []
         uv = self._uv({REQUIREMENTS: lines})
-        options = ("--no-deps", "--generate-hashes", "--python", str(self.interpreter))
+        options = ("--no-deps", "--generate-hashes", "--build-constraints", PINS, "--python", str(self.interpreter))
         result = on_either_index(uv, "compile", REQUIREMENTS, *options)
         if not result.ok:
             raise failure(uv, "Cannot download the locked packages", result)
@@ -109,7 +181,7 @@ class Installer:
         url = self._index_url
         family = re.search(r"gfx[^/]*", urlsplit(url).path) if url and not self.packages.multi_arch else None
         env = {"ROCM_SDK_TARGET_FAMILY": family[0]} if family else {}
-        return UvPip(files, self.config.environment.patience_seconds, url, env, self.log)
+        return UvPip({**files, PINS: self.packages.pins}, self.config.environment.patience_seconds, url, env, self.log)
 
     @cached_property
     def _index_url(self) -> str | None:
