@@ -130,7 +130,7 @@ class Installer:
         if lines:
             options = ["-c", PINS, *(["--excludes", EXCLUDED] if excluded else [])]
             # This also stops whatever a locked package brings in unlocked. A git URL has a commit in place of a hash.
-            if all(hashes or not wanted.url for wanted, hashes in self._pins.values()):
+            if all(hashes or only_from_torch_index(name) for name, (_, hashes) in self._pins.items()):
                 options.append("--require-hashes")
             self._run({REQUIREMENTS: list(map(self._as_pinned, lines)), EXCLUDED: excluded}, *options)
 
