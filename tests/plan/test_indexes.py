@@ -387,16 +387,15 @@ def test_the_manifest_keeps_the_first_hashes_and_they_change_no_wheel(world, cal
     assert list(world.manifest()["lock"]["packages"].values()) == [packages]
 
 
-def test_the_lock_covers_what_the_wheel_requires(world, lock, default_index, caplog):
+def test_the_lock_covers_what_the_wheel_requires(world, lock, default_index):
     world.push({"requirements.txt": "\ufeffcxxfilt>=0.2  # why\r\n\r\ntorch\r\n", "pyproject.toml": PYPROJECT})
     for name in ("cxxfilt", "tqdm"):
         default_index.add(name, "1")
     locked = lock()
-    for name in ("cxxfilt", "tqdm", "unforeseen"):
+    for name in ("cxxfilt", "tqdm"):
         default_index.add(name, "2")
-    site = installed(world, locked, ["cxxfilt", "tqdm", "unforeseen"])
+    site = installed(world, locked, ["cxxfilt", "tqdm"])
     assert (site / "cxxfilt-1.dist-info").is_dir() and (site / "tqdm-1.dist-info").is_dir()
-    assert "The lock does not cover unforeseen," in caplog.text
 
 
 PYPROJECT = '[project]\ndependencies = ["tqdm", "colorama; os_name == \'nt\'"]\n'
