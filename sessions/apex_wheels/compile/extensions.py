@@ -1,16 +1,12 @@
 """The environment of a build that setuptools and torch.utils.cpp_extension drive."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 from apex_wheels.compile.kept_headers import link_torch
-from apex_wheels.compile.launching import PYTHON_CONFIG, STANDALONE, Launcher, allowed_cpu_flags
+from apex_wheels.compile.launching import PYTHON_CONFIG, Launcher, allowed_cpu_flags
 from apex_wheels.compile.standalone import flags, passes
-from apex_wheels.system.workspace import fingerprint, sha256_of
+from apex_wheels.system.workspace import fingerprint
 from apex_wheels.toolchains.base import CompileRequest
-
-# These decide what a cached object holds, or when it serves, in ways that its command line does not show.
-_UNSEEN_BY_CACHE = ("launcher", "miss", "passes", "precompile", "dependencies", "search_path")
 
 
 def extensions_environment(launcher: Launcher, tree: Path) -> dict[str, str]:
@@ -41,7 +37,6 @@ def extensions_environment(launcher: Launcher, tree: Path) -> dict[str, str]:
             prefix_maps=prefix_maps,
         )
     )
-    own_code = [sha256_of(STANDALONE / f"{name}.py") for name in _UNSEEN_BY_CACHE]
 
     def compiler(role: str, real: Path, kind: str, visible: list[str], hidden: list[str]) -> dict[str, object]:
         uncacheable = cache.program is None or (role == "device" and cache.name in device.refused_by)
@@ -53,30 +48,24 @@ def extensions_environment(launcher: Launcher, tree: Path) -> dict[str, str]:
             "cache": [] if uncacheable else [cache.program],
             "depend": cache.takes_header_lists and kind != "nvcc",
             "reads": fingerprint(
-                launcher.identities[role],
-                own_code,
-                tools.sdk.home,
-                host.program,
-                role == "host" and tools.python.include,
+                launcher.identities[role], tools.sdk.home, host.program, role == "host" and tools.python.include
             ),
             "flags": [*visible, *launcher.python_config_flags("..")],
             "hidden_flags": hidden,
-            "identity": fingerprint(launcher.identities[role], own_code, portable),
+            "identity": fingerprint(launcher.identities[role], portable),
         }
 
-    host_flags = [*(["-g"] if build.debug_info else []), *build.host_flags, *device.host_flags]
+    host_flags = [*(["-g"] if build.debug_info else []), *job.recipe.host_flags, *build.host_flags, *device.host_flags]
     # gcc spends a sixth of its time collecting garbage that fits the memory budget anyway. The output is the same.
     host_hidden = [*prefix_maps, *(["--param=ggc-min-heapsize=1048576"] if host.is_gcc else [])]
     if host.pinned_folder and not allowed_cpu_flags(job):
         host_hidden.append("-mneeded")  # notes the CPU that the code needs, for the audit to read
-    device_flags = [*device.flags, *build.device_flags]
-    bundler = job.toolchain.bundler(tools.sdk, [*device.flags, *device.hidden_flags])
+    device_flags = [*device.flags, *job.recipe.device_flags, *build.device_flags]
     env = launcher.install(
         tree=str(tree),
         places=places,
         twins=str(twins),
         links=["torch", "python", "sdk", "host", PYTHON_CONFIG, "wavefront.h"],
-        joining=bundler and asdict(bundler) | {"objcopy": host.objcopy},
         standard=tools.cxx_standard,
         wavefront=flags.wavefront_flags(list(job.family.targets), "../wavefront.h"),
         unique_id_flag=device.unique_id_flag,
@@ -88,5 +77,4 @@ def extensions_environment(launcher: Launcher, tree: Path) -> dict[str, str]:
         "CXX": str(launcher.entry("g++" if host.is_gcc else "clang++", "host")),
         "APEX_WHEELS_CC": str(launcher.entry("gcc" if host.is_gcc else "clang", "c")),
         "PYTORCH_NVCC": str(launcher.entry("device", "device")),
-        "APEX_WHEELS_MISS": str(launcher.entry("miss", "miss")),
     }
