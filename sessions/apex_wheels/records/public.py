@@ -44,7 +44,7 @@ _NEEDED_OF_MANIFEST = _places({
     "lock.build": "ops skip_ops version_style host_compiler platform_tag max_glibc max_glibcxx",
     "lock.families.*": "targets runner",
     "lock.cells.*": "python torch gfx sources packages left_out.*",
-    "lock.sources.*": "triton_version",
+    "lock.sources.*": "triton_version needs.*",
     "lock.sources.*.projects.*": _SOURCE,
     "lock.sources.*.patches.*": "series name content only_for.*",
     "lock.packages.*": "torch rocm triton first_hashes.*",
