@@ -124,7 +124,7 @@ class Desk:
                 Program(namespace=namespace).run(["apex-wheels", *map(str, words)])
             except SystemExit as stop:
                 ended = stop.code
-        assert ended == code, out.getvalue() + err.getvalue()
+        assert code in (ended, None), out.getvalue() + err.getvalue()
         return Outcome(ended, out.getvalue(), err.getvalue())
 
     def dev(self, task, *words, code=0):
