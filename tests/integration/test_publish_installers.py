@@ -160,7 +160,7 @@ def test_as_the_only_index_it_gives_the_newest_wheel_that_is_not_yanked(desk, up
 @pytest.mark.parametrize("installer", ["pip install", "uv pip install --index-strategy unsafe-best-match"])
 def test_pinning_torch_finds_its_apex_from_metadata_alone(desk, upstreams, install, installer, minio):
     for branch, version, torch in (("release/2.9", OLD, OLD_TORCH), ("release/2.11", NEW, NEW_TORCH)):
-        packages = {"torch": torch, "index": f"{upstreams}amd/"}
+        packages = {"torch": torch, "index": f"{upstreams}amd/", "pins": (f"torch=={torch}",)}
         desk.build(HERE, branch, version=version, packages=packages)
     desk.dev("publish")
     with Relay(minio) as relay:

@@ -10,9 +10,12 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
+from packaging.version import Version
 
+from apex_wheels.plan.config import load_config
 from apex_wheels.plan.matrix import Selection
 from apex_wheels.publish import awscli, gate, readback, upload
 from apex_wheels.publish.destination import Destination
@@ -69,14 +72,15 @@ class TestBucket(StoreSuite, PublishSuite, UpkeepSuite):
 
 
 def publish_rounds(home, root, number, rounds, barrier):
-    destination = Destination("dev", Channel(), root, None)
+    destination, config = Destination("dev", Channel(), root, None), load_config(home)
+    request = upload.Request(config)
     with destination.open() as store:
         for turn in range(rounds):
             make_result(home / "dist", version=f"1.{turn}+publisher.{number}")
-            sets, refusals = gate.judge(Workspace(home, home, home), Selection(), gate.Policy({}), None)
+            judged = gate.judge(Workspace(home, home, home), Selection(), gate.Policy(config), None)
             barrier.wait(300)
             try:
-                upload.carry_out(destination, store, upload.plan(store, sets, staging=False), refusals)
+                upload.carry_out(destination, store, upload.plan(store, judged, request), request)
             except BaseException:
                 barrier.abort()
                 raise
@@ -100,7 +104,13 @@ def test_8_publishers_at_once_lose_no_entry(kind, rounds, site, tmp_path):
                 counts.append({len(site.packages()), len(site.packages(page="index.html")), len(site.json_files())})
         assert [run.exception() for run in runs] == [None] * 8
     assert counts == [{8 * done} for done in range(1, rounds + 1)]
-    assert "+publisher.7" in site.front_page() and f"<b>1.{rounds - 1}</b>" in site.front_page()
+    best = max(
+        (each for each in site.packages().values() if not each.is_yanked), key=lambda each: Version(each.version)
+    )
+    assert (
+        best.version.startswith(f"1.{rounds - 1}+")
+        and quote(best.filename) in get(f"{site.url}{INDEX}apex-release2.9.txt").decode()
+    )
 
 
 @pytest.mark.usefixtures("one_client")

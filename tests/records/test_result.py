@@ -154,6 +154,30 @@ def test_a_new_lock_holds_a_wheel_back_only_once_its_build_has_started(world, ca
     assert "another run" in refusal and "Run `invoke build`" in refusal
 
 
+def test_a_wheel_is_not_published_once_the_lock_has_moved_on(world, call, bench):
+    assert bench.build() and bench.smoke()
+    world.configure("projects.apex", env={"NEW_SETTING": "1"})
+    call("lock")
+    assert "another run" in call("publish", "--dev", code=3)
+    assert bench.build()
+    call("publish", "--dev", "--dry")
+    world.push({"README.md": "The pin has moved."})
+    call("lock")
+    assert "another run" in call("publish", "--dev", code=3)
+
+
+def test_a_check_that_is_added_after_a_pass_runs_before_the_wheel_is_released(world, call):
+    make_testable(world)
+    world.run("build", env=ON_GPU)
+    world.configure("projects.apex.smoke.checks", added="assert False")
+    assert call.json("build")[0]["outcome"] == "built, not tested"
+    assert "recipe: added" in call("publish", "--dev", code=3)
+    world.configure("projects.apex.smoke.checks", added="assert True", later="assert False, 'it ran'")
+    assert "it ran" in world.run("smoke", env=ON_GPU, code=1).said
+    assert call.json("build", code=1)[0]["outcome"] == "built, failed its test"
+    call("publish", "--dev", code=3)
+
+
 def test_status_does_not_pass_a_truncated_wheel(world, call, bench):
     assert bench.build() and bench.smoke()
     world.wheel().write_bytes(world.wheel().read_bytes()[:-1])

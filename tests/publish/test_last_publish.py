@@ -1,0 +1,150 @@
+"""After `publish` exits with 0, every way of installing leads to that wheel, or `publish` has said why not."""
+
+import json
+import shutil
+
+import pytest
+
+from apex_wheels.publish import upload
+from apex_wheels.publish.copy_claims import claimed
+from apex_wheels.publish.directory import DirectoryStore
+from apex_wheels.records.manifest import Manifest
+from tests.support.sites import INDEX, Desk
+from tests.support.upstreams import NEW_TORCH, OLD, locked, whole_set
+
+
+@pytest.fixture
+def users(site, fresh):
+    def versions(installers=("uv pip", "pip")):
+        """What each kind of user gets today."""
+        plain = [f"{name} install --no-deps --index-url {site.url}{INDEX} apex" for name in installers]
+        shared = f"uv pip install --no-deps -r {site.url}{INDEX}apex-release2.9.txt"
+        return {fresh().run(line)["apex"][0] for line in (*plain, shared)}
+
+    return versions
+
+
+def offered(site):
+    return [each.version for each in site.packages().values() if not each.is_yanked]
+
+
+def test_each_of_eight_patches_reaches_users_whatever_its_digest(desk, site, build, users, fresh, public):
+    lines = []
+    for digest in "gahbfcde":
+        build(version=f"{OLD}.h{digest}")
+        lines.append(desk.dev("publish", "--json").json["published"][0]["uv"])
+        assert max(offered(site)) == f"{OLD}.h{digest}"
+    assert users() == {f"{OLD}.he"}
+    assert fresh().run(lines[2]) == whole_set(f"{OLD}.hh")
+    assert fresh().run(f"pip install --no-deps -i {site.url}{INDEX} apex=={OLD}.hh")["apex"][0] == f"{OLD}.hh"
+    desk.dev("yank", f"apex=={OLD}.he")
+    assert users(["uv pip"]) == {f"{OLD}.hd"}
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ("1.10.0+src.9", "1.9.0+src.5"),  # a pin moved back
+        ("1.9.0+src.5.local.hz", "1.9.0+src.5.local.dirty.ha"),  # an uncommitted edit
+        ("1.2.3+src.5", "1.2.4.dev1+src.6"),  # the first commit after a tag
+    ],
+)
+def test_a_then_b_then_a_again(desk, build, users, public, first, then):
+    for version, installers in ((first, []), (then, ["pip", "uv pip"]), (first, ["uv pip"])):
+        build(version=version)
+        desk.dev("publish")
+        assert users(installers) == {version}
+
+
+def test_a_wheel_for_an_older_torch_wins_only_for_those_who_name_that_torch(desk, site, build):
+    newer = build(version="1.9+b", torch=NEW_TORCH)
+    desk.dev("publish")
+    for version in ("1.8+z", "1.8+a", "1.10+a"):
+        build(version=version)
+        (wheel,) = desk.dev("publish", "--json").json["published"]
+        assert f"for an older ROCm or torch than {newer.name}" in wheel["warnings"][0] and not wheel["shared"]
+        if version == "1.8+a":
+            assert offered(site) == ["1.8+a", "1.9+b"]
+    assert "1.10+a" not in offered(site)
+
+
+def test_a_replay_of_an_older_lock_does_not_set_users_back(desk, site, monkeypatch):
+    def replayed(version):
+        wheel = desk.build(version=version)
+        Manifest.read(wheel.with_name("manifest.json")).lock.write(desk.home / "lock.json")
+        return shutil.copytree(desk.home, desk.home.with_name(version))
+
+    monkeypatch.setenv("APEX_WHEELS_LOCK", "lock.json")
+    monday, tuesday, wednesday = (Desk(replayed(version), site) for version in ("1.9+c", "1.9+b", "1.9+a"))
+    tuesday.dev("publish"), wednesday.dev("publish")
+    for night in (monday, tuesday):
+        assert "is a replay" in night.dev("publish").err
+        assert offered(site) == ["1.9+a"]
+    monkeypatch.delenv("APEX_WHEELS_LOCK")
+    monday.dev("publish")
+    assert max(offered(site)) == "1.9+c"
+
+
+def test_a_colleague_without_the_url_setting_keeps_the_stored_address(desk, site, build, public, upstream, tmp_path):
+    build()
+    desk.dev("publish")
+    colleague = Desk(tmp_path / "colleague", site)
+    colleague.build(gfx="gfx950-dcgpu", packages=locked(upstream.url))
+    colleague.build(packages=locked(upstream.url))
+    site.remove(f"{INDEX}_catalog.json")
+    assert "file://" not in colleague.dev("publish").out
+    assert not [key for key in site.snapshot() if b"file://" in (site.root / key).read_bytes()]
+
+
+def test_outside_dev_a_wheel_outlives_the_index_of_its_torch(desk, site, build, fresh, upstream, monkeypatch):
+    desk.configure(f'[channels.nightly]\nroot = "{site.to}"\nscheduler = {{ NIGHT = "yes" }}')
+    monkeypatch.setenv("NIGHT", "yes")
+    build(jit=("amp_C",))
+    (wheel,) = desk.invoke("publish", "--nightly", "--json").json["published"]
+    shutil.rmtree(upstream.folder / "amd")
+    assert fresh().run(wheel["shared"]["uv"]) == whole_set()
+    assert upstream.url not in json.dumps(wheel)  # nor does the line that adds the compiler lead there
+    desk.invoke("publish", "--nightly")
+    desk.invoke("verify-index", "--nightly")
+
+
+@pytest.mark.parametrize("kind", ["a token in its path", "signed links"])
+def test_a_torch_whose_address_may_be_a_secret_is_copied_and_never_named(desk, site, build, fresh, upstream, kind):
+    if kind == "signed links":
+        page = upstream.folder / "amd/torch/index.html"
+        page.write_text(page.read_text().replace('.whl"', '.whl?X-Amz-Credential=s3cret"'))
+        build()
+    else:
+        shutil.move(upstream.folder / "amd", upstream.folder / "s3cret/amd")
+        build(packages=locked(f"{upstream.url}/s3cret"))
+    outcome = desk.dev("publish", "--json")
+    assert not [key for key in site.snapshot() if b"s3cret" in (site.root / key).read_bytes()]
+    assert fresh().run(outcome.json["published"][0]["uv"]) == whole_set()
+    desk.dev("verify-index")
+
+
+@pytest.mark.parametrize("moment", ["carry_out", "_upload"])
+def test_a_prune_spares_the_copy_of_torch_that_a_publisher_is_reusing(desk, site, build, fresh, monkeypatch, moment):
+    build()
+    desk.dev("publish", "--with-torch")
+    desk.dev("yank", f"apex=={OLD}")
+    real = getattr(upload, moment)
+
+    def after_a_prune(*arguments):
+        assert "Wheels deleted: 1" in desk.dev("prune", "--older-than", 0, "--yes").out
+        return real(*arguments)
+
+    monkeypatch.setattr(upload, moment, after_a_prune)
+    build(version=f"{OLD}.2")
+    line = desk.dev("publish", "--with-torch", "--json").json["published"][0]["uv"]
+    assert fresh().run(line) == whole_set(f"{OLD}.2")
+
+
+def test_a_publisher_does_not_reuse_a_copy_that_a_prune_is_deleting(desk, site, build, monkeypatch):
+    build()
+    desk.dev("publish", "--with-torch")
+    build(version=f"{OLD}.2")
+    monkeypatch.setattr("apex_wheels.publish.store.MAX_ATTEMPTS", 2)
+    with claimed(DirectoryStore(site.root), [key for key in site.snapshot() if "_torch/" in key], deleting=True):
+        assert "Run the command again" in desk.dev("publish", "--with-torch", code=1).err
+    desk.dev("publish", "--with-torch")
