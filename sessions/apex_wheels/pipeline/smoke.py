@@ -68,8 +68,7 @@ def smoke_cell(
         raise NotTested(f"Not tested: {reason}.", f"Copy {job.result.path} to a machine with that GPU.")
     refuse_withheld(smoke=job.recipe.smoke)
     intact = job.result.read().wheel
-    if intact:
-        sibling_wheels(job, intact)
+    siblings = sibling_wheels(job, intact) if intact else []
     journal = Journal(job, manifest)
     with journal.stage("smoke") as step, job.workspace.scratch(f"smoke {job.title}") as scratch:
         wheel = journal.folder / manifest.wheel.name
@@ -78,7 +77,7 @@ def smoke_cell(
         if changed := record_if_changed(manifest, journal.folder):  # before the installer trips over it
             raise StageFailed(f"The smoke test failed: {changed.reason}")
         install_log = step.log.with_name("smoke-install.log")
-        python = smoke_environment(job, wheel, scratch / "env", install_log)
+        python = smoke_environment(job, wheel, scratch / "env", install_log, siblings)
         as_a_user = replace(job, lock=job.lock.changed(host_compiler={}))  # who has only the machine's compiler
         compilers = set_up(as_a_user, install_log).variables() if manifest.jit_only else {}
         record = run_smoke(
