@@ -77,7 +77,8 @@ def test_the_first_write_keeps_their_facts_for_good_and_shuts_earlier_releases_o
     desk.build("3.12", gfx="gfx950-dcgpu")
     shutil.rmtree(desk.dist / "3.11-release2.9-gfx94X-dcgpu")
     outcome = desk.dev("publish", "--json")
-    assert "revoke" in outcome.err and outcome.json["front_page"].startswith(site.url)
+    assert "revoke" in outcome.err
+    assert outcome.json["front_page"].startswith(site.url) == (earlier == "80a1b7e")  # the first stored no address
     # Both releases read this file before anything else, and stop at any version but 1.
     assert json.loads((site.root / "_channel.json").read_text())["schema_version"] == 2
     assert not [key for key in leaking(site) if key.startswith("_facts/")]

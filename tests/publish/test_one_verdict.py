@@ -119,7 +119,6 @@ def test_failures_and_taken_names_outlive_damage(desk, other, site, lost):
         ({"under": SANITIZER}, {"under": "env"}, [{"under": SANITIZER}, {}]),
         ({"checks": ("sums", "ours")}, {}, [{"checks": ("sums", "ours")}]),
         ({"level": "deep"}, {}, [{"level": "deep"}]),
-        ({"arch": "gfx941"}, {}, [{"arch": "gfx941"}]),
     ],
 )
 def test_only_a_pass_of_what_failed_lifts_a_failure(desk, other, site, joined, failure, wrong_pass, right_passes):
@@ -143,6 +142,15 @@ def test_only_a_pass_of_what_failed_lifts_a_failure(desk, other, site, joined, f
     assert len(offered(site)) == 1
     desk.dev("publish", code=3)  # it has not heard of the pass, and its old failure is no news
     assert len(offered(site)) == 1
+
+
+def test_a_pass_on_another_chip_of_the_family_does_not_lift_a_failure(desk):
+    desk.build(gfx="gfx110X-all", smoke=None)
+    run_on_gpu(desk, "failed", arch="gfx1101")
+    run_on_gpu(desk, arch="gfx1100")
+    desk.dev("publish", code=3)
+    run_on_gpu(desk, arch="gfx1101")
+    desk.dev("publish")
 
 
 def test_a_check_that_the_settings_have_gained_holds_the_wheel_back(desk):

@@ -1,17 +1,22 @@
-"""How the cost of `publish` grows with the index and with the number of cells, on a MinIO on loopback.
+"""How the cost of `publish`, `prune` and `verify-index --repair` grows with the index.
 
-Run `python -m tools.benchmarks.publish` after `.ci/install-s3`. It exits 1 if a limit is passed.
+`python -m tools.benchmarks.publish` counts time and requests on a MinIO on loopback, after `.ci/install-s3`. With
+`--growth` it compares 13,500 wheels with 1,350 in a folder. It exits 1 if a limit is passed.
 """
 
 import argparse
 import itertools
+import json
 import os
 import random
+import resource
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from apex_wheels.plan.config import load_config
@@ -22,9 +27,14 @@ from apex_wheels.records.channels import Channel
 from apex_wheels.system.workspace import Workspace
 from tests.support.results import VERSION, make_result
 from tests.support.s3 import KEY, SECRET, Minio, Relay, running_minio, tool
-from tests.support.sites import BucketSite
+from tests.support.sites import INDEX, BucketSite, FolderSite
 
 PAYLOAD = random.Random(0).randbytes(2**20)
+Cell = tuple[str, str, str]
+ONE_CELL = ("3.12", "release/2.9", "gfx94X-dcgpu")
+_BRANCHES = ("release/2.9", "release/2.10", "nightly")
+_BATCH = 2700
+_MOST_GROWTH = 12
 _serial = itertools.count(1)
 
 
@@ -32,21 +42,73 @@ def new_version() -> str:
     return VERSION.replace("1432", str(next(_serial)))
 
 
-def filled_site(minio: Minio, scratch: Path, wheels: int) -> BucketSite:
-    """An index that really had so many wheels published to it, records and all."""
-    site, sets = BucketSite(minio), []
-    for _ in range(wheels):
-        workspace = Workspace(scratch, Path(tempfile.mkdtemp(dir=scratch)), scratch)
-        make_result(workspace.dist, version=new_version())
-        sets += gate.judge(workspace, Selection(), gate.Policy({}), None)[0]
-    destination = Destination("dev", Channel(), site.to.rstrip("/"), None)
-    with destination.open() as store:
-        upload.carry_out(destination, store, upload.plan(store, sets, staging=False), [])
+def fill(site: BucketSite | FolderSite, scratch: Path, wheels: int, cells: Sequence[Cell] = (ONE_CELL,)) -> None:
+    """Really publishes so many wheels, records and all. Each round of the cells is a night with a new torch."""
+    config = load_config(scratch)
+    destination, request = Destination("dev", Channel(), site.to.rstrip("/"), None), upload.Request(config)
+    for first in range(0, wheels, _BATCH):
+        batch, candidates = Path(tempfile.mkdtemp(dir=scratch)), []
+        for number in range(first, min(first + _BATCH, wheels)):
+            night, place = divmod(number, len(cells))
+            workspace = Workspace(scratch, batch / str(number), scratch)
+            packages = {"torch": f"2.9.1+rocm7.2.4.post{night}"} if cells[1:] else None
+            make_result(workspace.dist, *cells[place], version=new_version(), packages=packages)
+            candidates += gate.judge(workspace, Selection(), gate.Policy(config), None).candidates
+        with destination.open() as store:
+            upload.carry_out(destination, store, upload.plan(store, gate.Judged(candidates, [], {}), request), request)
+        shutil.rmtree(batch)
     assert len(site.json_files()) == wheels
+
+
+def filled_site(minio: Minio, scratch: Path, wheels: int) -> BucketSite:
+    site = BucketSite(minio)
+    fill(site, scratch, wheels)
     return site
 
 
-def timed_publish(site: BucketSite, scratch: Path, cells: list[tuple[str, str, str]], endpoint: str) -> float:
+def cpu_seconds(home: Path, site: FolderSite, *words: str) -> float:
+    """Of one whole command. Unlike the time on the clock, that hardly depends on what else the machine does."""
+    command = [str(Path(sys.executable).with_name("apex-wheels")), *words, "--dev", "--to", site.to]
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    done = subprocess.run(command, cwd=home, capture_output=True, text=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def upkeep_of(scratch: Path, wheels: int) -> dict[str, float]:
+    """Half of the wheels are old enough to be pruned, so the prune has many to delete and many to keep."""
+    home = Path(tempfile.mkdtemp(dir=scratch))
+    site = FolderSite(home / "index")
+    cells = [(f"3.{minor}", branch, ONE_CELL[2]) for minor in range(10, 15) for branch in _BRANCHES]
+    fill(site, scratch, wheels, cells)
+    for cell in cells:
+        make_result(home / ".work" / "dist", *cell, version=new_version(), packages={"torch": "2.9.2+rocm7.2.4"})
+    seconds = {"publish 15 cells": cpu_seconds(home, site, "publish")}
+    path = site.root / INDEX / "_catalog.json"
+    path.write_bytes(path.read_bytes()[:1000])
+    seconds["repair a damaged catalog"] = cpu_seconds(home, site, "verify-index", "--repair")
+    assert len(site.json_files()) == wheels + len(cells)
+    catalog = json.loads(path.read_bytes())
+    for file in sorted(catalog["files"], key=lambda file: file["uploaded"])[: wheels // 2]:
+        file["uploaded"] = "2020-01-01T00:00:00Z"
+    path.write_text(json.dumps(catalog))
+    seconds["prune half"] = cpu_seconds(home, site, "prune", "--older-than", "30", "--yes")
+    assert len(site.json_files()) == wheels + len(cells) - wheels // 2
+    shutil.rmtree(home)
+    return seconds
+
+
+def measure_growth(scratch: Path, wheels: int) -> bool:
+    small, large = upkeep_of(scratch, wheels // 10), upkeep_of(scratch, wheels)
+    print(f"| Command | CPU seconds, {wheels // 10:,} wheels | {wheels:,} wheels | Ratio (limit {_MOST_GROWTH}) |")
+    print("|---|---|---|---|")
+    for name, seconds in small.items():
+        print(f"| {name} | {seconds:.1f} | {large[name]:.1f} | {large[name] / seconds:.1f} |")
+    return all(large[name] <= _MOST_GROWTH * seconds for name, seconds in small.items())
+
+
+def timed_publish(site: BucketSite, scratch: Path, cells: list[Cell], endpoint: str) -> float:
     """The whole command, from its start to its end, with new wheels."""
     home = Path(tempfile.mkdtemp(dir=scratch))
     for cell in cells:
@@ -62,7 +124,7 @@ def timed_publish(site: BucketSite, scratch: Path, cells: list[tuple[str, str, s
 def measure(minio: Minio, scratch: Path, runs: int) -> bool:
     matrix = load_config(scratch).matrix
     thirty = [(python, "release/2.9", gfx) for gfx in matrix.families for python in matrix.pythons][:30]
-    one = [("3.12", "release/2.9", "gfx94X-dcgpu")]
+    one = [ONE_CELL]
     small, large = filled_site(minio, scratch, 200), filled_site(minio, scratch, 2000)
     cases = {
         "1 cell, 200 wheels there": (lambda: small, one),
@@ -93,10 +155,14 @@ def measure(minio: Minio, scratch: Path, runs: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--growth", type=int, nargs="?", const=13_500, metavar="WHEELS")
     options = parser.parse_args()
+    for variable in [each for each in os.environ if each.startswith(("AWS_", "APEX_WHEELS_"))]:
+        del os.environ[variable]
+    if options.growth:
+        with tempfile.TemporaryDirectory() as name:
+            return 0 if measure_growth(Path(name), options.growth) else 1
     with tempfile.TemporaryDirectory() as name, running_minio(Path(name)) as minio:
-        for variable in [each for each in os.environ if each.startswith(("AWS_", "APEX_WHEELS_"))]:
-            del os.environ[variable]
         os.environ.update(
             AWS_EC2_METADATA_DISABLED="true",
             AWS_ACCESS_KEY_ID=KEY,

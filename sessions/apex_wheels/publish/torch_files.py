@@ -159,7 +159,9 @@ class TorchFiles:
 
         def transfer() -> None:
             assert self._store
-            logger.info("Copying %s", file.url)
+            if self._store.stat(key):
+                return
+            logger.info("Copying %s", file.name)
             url = link
             if urlsplit(url)[:2] == urlsplit(index)[:2]:
                 url = urlsplit(url)._replace(netloc=urlsplit(self._with_login(index)).netloc).geturl()
