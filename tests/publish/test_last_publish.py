@@ -14,12 +14,15 @@ from tests.support.upstreams import NEW_TORCH, OLD, locked, whole_set
 
 
 @pytest.fixture
-def users(site, fresh):
+def users(desk, site, fresh, monkeypatch):
+    monkeypatch.setenv("VIRTUAL_ENV", str(fresh().folder))
+
     def versions(installers=("uv pip", "pip")):
         """What each kind of user gets today."""
         plain = [f"{name} install --no-deps --index-url {site.url}{INDEX} apex" for name in installers]
         shared = f"uv pip install --no-deps -r {site.url}{INDEX}apex-release2.9.txt"
-        return {fresh().run(line)["apex"][0] for line in (*plain, shared)}
+        chosen = desk.invoke("install", "--from", site.url, "--gfx", "gfx942", "--dry", "--json").json["wheel"]
+        return {chosen.split("-")[1], *(fresh().run(line)["apex"][0] for line in (*plain, shared))}
 
     return versions
 
@@ -85,6 +88,12 @@ def test_a_replay_of_an_older_lock_does_not_set_users_back(desk, site, monkeypat
     assert max(offered(site)) == "1.9+c"
 
 
+def test_two_cells_that_make_one_name_do_not_pass_for_each_other(desk, site):
+    desk.build(version="1.9+rocm7"), desk.build(torch="nightly", version="1.9+rocm7", payload=b"other")
+    outcome = desk.dev("publish", "--json", code=3).json
+    assert len(outcome["published"]) == 1 and "is taken" in outcome["refused"][0]["reason"]
+
+
 def test_a_colleague_without_the_url_setting_keeps_the_stored_address(desk, site, build, public, upstream, tmp_path):
     build()
     desk.dev("publish")
@@ -123,7 +132,7 @@ def test_a_torch_whose_address_may_be_a_secret_is_copied_and_never_named(desk, s
     desk.dev("verify-index")
 
 
-@pytest.mark.parametrize("moment", ["carry_out", "_upload"])
+@pytest.mark.parametrize("moment", ["carry_out", "_copy_torch"])
 def test_a_prune_spares_the_copy_of_torch_that_a_publisher_is_reusing(desk, site, build, fresh, monkeypatch, moment):
     build()
     desk.dev("publish", "--with-torch")

@@ -8,20 +8,13 @@ from dataclasses import dataclass
 
 from apex_wheels.publish.catalog import Catalog, Entry
 from apex_wheels.publish.fact_log import Change
-from apex_wheels.publish.gate import Candidate
+from apex_wheels.publish.gate import Candidate, taken
 from apex_wheels.publish.inventory import Inventory
 from apex_wheels.publish.resolvers import as_shown, taken_instead
 from apex_wheels.publish.sets import Stock
 from apex_wheels.records.facts import Fact, judge, standing_failures
 
 _RIVALS_NAMED = 3
-
-
-def taken(name: str) -> str:
-    return (
-        f"the name {name} is taken by other bytes. Published files never change. "
-        "Raise build.revision to give a rebuild a new name."
-    )
 
 
 @dataclass(frozen=True)
@@ -76,6 +69,8 @@ class Admission:
         withdrawn = catalog.withdrawn.get(name)
         holder = present or withdrawn
         if (holder.sha256 if holder else self.seen.unfinished.get(name, sha256)) != sha256:
+            return taken(name)
+        if present and present.origin and present.cell != candidate.entry.cell:
             return taken(name)
         facts = self._facts_of(candidate, catalog)
         verdict = judge(facts, self.staging)

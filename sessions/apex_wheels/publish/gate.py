@@ -84,9 +84,14 @@ def judge(workspace: Workspace, selection: Selection, policy: Policy, lock: Lock
     results = [result for result in found if lock or result.exists]
     verdicts = [_verdict(result, policy) for result in results]
     refusals = [] if lock else _unmatched(results, selection)
-    refusals += [verdict for verdict in verdicts if isinstance(verdict, Refusal)]
-    # A copy of a result folder holds the same wheel.
-    candidates = {(each.manifest.gfx, each.entry.name): each for each in verdicts if isinstance(each, Candidate)}
+    candidates: dict[tuple[str, str], Candidate] = {}
+    for verdict in verdicts:
+        if isinstance(verdict, Refusal):
+            refusals.append(verdict)
+            continue
+        first = candidates.setdefault((verdict.manifest.gfx, verdict.entry.name), verdict).entry
+        if (first.cell, first.sha256) != (verdict.entry.cell, verdict.entry.sha256):  # else its folder is a copy
+            refusals.append(verdict.refused(taken(first.name)))
     waiting = held_back(list(candidates.values()), refusals)
     failures: dict[str, list[Fact]] = defaultdict(list)
     for result in results:
@@ -95,6 +100,13 @@ def judge(workspace: Workspace, selection: Selection, policy: Policy, lock: Lock
                 failures[result.cell.gfx].append(failure)
     admitted = [candidate for candidate in candidates.values() if candidate.entry.name not in waiting]
     return Judged(admitted, [*refusals, *waiting.values()], dict(failures))
+
+
+def taken(name: str) -> str:
+    return (
+        f"the name {name} is taken by another wheel. Published files never change. "
+        "Raise build.revision to give a rebuild a new name."
+    )
 
 
 def held_back(candidates: Sequence[Candidate], refusals: Sequence[Refusal]) -> dict[str, Refusal]:

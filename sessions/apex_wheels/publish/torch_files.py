@@ -84,12 +84,6 @@ class TorchFiles:
         compilers = (find(pin) for pin in pins if pin.is_compiler and manifest.ops and manifest.ops.jit)
         return torch.changed(files=tuple(files), compiler=next(compilers, None))
 
-    def locate_if_possible(self, manifest: Manifest) -> RequiredTorch:
-        try:
-            return self.locate(manifest)
-        except UpstreamError:
-            return RequiredTorch.of(manifest)
-
     def may_name(self, torch: RequiredTorch) -> bool:
         """Whether a public page may hold its addresses. A signed link would also expire."""
         upstream = [file.url for file in torch.all_files if file.is_upstream]

@@ -8,13 +8,13 @@ from typing import Literal
 
 from apex_wheels.plan.config import Config
 from apex_wheels.publish import writing
-from apex_wheels.publish.admission import Admission, taken
+from apex_wheels.publish.admission import Admission
 from apex_wheels.publish.catalog import CATALOG_NAME, Catalog, Entry
 from apex_wheels.publish.copy_claims import CLAIMS, claimed
 from apex_wheels.publish.destination import Destination
 from apex_wheels.publish.fact_log import Change
 from apex_wheels.publish.front_page import write_front_page
-from apex_wheels.publish.gate import Candidate, Judged, Refusal, held_back
+from apex_wheels.publish.gate import Candidate, Judged, Refusal, held_back, taken
 from apex_wheels.publish.index import Index
 from apex_wheels.publish.inventory import Inventory, take_inventory
 from apex_wheels.publish.lines import shared_names

@@ -81,9 +81,7 @@ def build(
         if inspection:
             inspection.before(planned)
         if slurm:
-            outcomes = on_slurm(
-                "build", planned, no_smoke=True, force=force, jobs=jobs, project=project and ",".join(planner.projects)
-            )
+            outcomes = on_slurm("build", planned, no_smoke=True, force=force, jobs=jobs)
         else:
             outcomes = build_cells(planned, force=force, smoke=smoke)
         trim_cache(planner.setup.workspace, planner.setup.config.cache)
