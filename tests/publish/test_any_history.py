@@ -185,7 +185,8 @@ class Channel(RuleBasedStateMachine):
     def may_get(self, index):
         """The last publish for the newest torch. A killed one, or a failure that may be lifted, leaves it open."""
         possible = set()
-        for version, ended_well in reversed(sorted(self.published[index], key=lambda each: TORCH_OF[each[0]])):
+        best_last = sorted(self.published[index], key=lambda each: TORCH_OF[each[0]])
+        for version, ended_well in reversed(best_last):
             if not self.is_surely_bad(version):
                 possible.add(version)
                 if ended_well and self.is_surely_good(version):

@@ -102,7 +102,11 @@ class Inspection:
         catalog, staging = self.seen.applied_to(known), self.index.staging
         now = catalog.by_name()
         listed = known.by_name() | now
-        entries = [each for each in ours if each != before[each.name] and now.get(each.name) == before[each.name]]
+        entries = []
+        for entry in ours:
+            present = now.get(entry.name)
+            if present and _torch_of(present) == _torch_of(before[entry.name]) != _torch_of(entry):
+                entries.append(present.changed(origin=entry.origin))
         facts = [
             Fact.of_index(why, name, listed[name].sha256 or "", staging, number)
             for name, why in self.withdrawn.items()
@@ -181,6 +185,10 @@ def _check_catalog_and_log(result: Inspection) -> None:
     if stored.logged is not None and writing.missing_from_log(index, stored).facts:
         folder = index.log.folder
         result.found["missing record", folder] = Finding("missing record", folder, "record the catalog's facts again")
+
+
+def _torch_of(entry: Entry) -> RequiredTorch | None:
+    return entry.origin.torch if entry.origin else None
 
 
 def _copies_to_make(entries: list[Entry], torch_files: TorchFiles) -> set[str]:
