@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -62,7 +63,7 @@ FAULTS = {
     "the weight gradient overwrites": ("weight_gradient: bfloat16, 16-bit main_grad, a small layer", "main_grad"),
     "the weight gradient passes through 16 bits": ("weight_gradient: float16, a small layer", "main_grad"),
     "rotary turns forward in both passes": ("rotary: bfloat16, images", "backward_2d"),
-    "rotary drops the rest of a head": ("rotary: bfloat16, only a part of each head", "has 0"),
+    "rotary drops the rest of a head": ("rotary: bfloat16, only a part of each head", "at element 18"),
     "rotary rounds its angles": ("rotary: bfloat16, a long context", "forward"),
     "contrib adam does not unscale": ("contrib_adam: float16, the usual options", "the first moment"),
     "scale saturates": ("scale: float16, huge values", "inf"),
@@ -105,12 +106,20 @@ def python(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def outcomes(python, tmp_path_factory):
-    unpack_apex(source := tmp_path_factory.mktemp("apex"))
-    request = json.dumps(
-        {"": SOUND, RAISES: EMPTY_BATCH} | {fault: re.escape(case) for fault, (case, _) in FAULTS.items()}
-    )
-    return json.loads(subprocess.check_output([python, "-B", FILES / "run_tables.py", Apex.checks, source, request]))
+def source(tmp_path_factory):
+    unpack_apex(folder := tmp_path_factory.mktemp("apex"))
+    return folder
+
+
+def run_tables(python, checks, source, request):
+    command = [python, "-B", FILES / "run_tables.py", checks, source, json.dumps(request)]
+    return json.loads(subprocess.check_output(command))
+
+
+@pytest.fixture(scope="module")
+def outcomes(python, source):
+    faults = {fault: re.escape(case) for fault, (case, _) in FAULTS.items()}
+    return run_tables(python, Apex.checks, source, {"": SOUND, RAISES: EMPTY_BATCH, **faults})
 
 
 def test_right_kernels_fail_only_where_the_2021_classes_need_a_mend(outcomes):
@@ -143,6 +152,14 @@ def test_a_fault_is_refused_by_the_case_that_is_about_it(outcomes, fault):
 def test_any_exception_on_an_unusual_input_is_a_refusal(outcomes):
     assert outcomes[RAISES][EMPTY_BATCH] == ["refused", "AssertionError: "]
     assert outcomes[""]["sgd: float32, strided tensors"][0] == "refused"
+
+
+def test_a_new_check_is_one_file_and_one_line(python, source, tmp_path):
+    checks = Path(shutil.copytree(Apex.checks, tmp_path / "checks"))
+    (checks / "ours.py").write_text("def run(session): session.check('ours', 'it runs', lambda: 'it ran')")
+    suite = (checks / "suite.py").read_text()
+    (checks / "suite.py").write_text(suite.replace("MODULES = (\n", 'MODULES = (\n    "ours",\n'))
+    assert run_tables(python, checks, source, {"": "ours: .*"}) == {"": {"ours: it runs": ["passed", "it ran"]}}
 
 
 def test_a_blind_profiler_still_shows_when_torch_did_the_work(python):

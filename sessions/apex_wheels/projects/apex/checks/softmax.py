@@ -107,7 +107,7 @@ def _probabilities(scores: Bounded, hidden: Tensor, scale: float, dtype: Any, op
     scaled = scores * Bounded(*torch.tensor([scale, abs(rounded_scale - scale)], dtype=torch.float64))
     highest = scaled.value.masked_fill(hidden, -math.inf).amax(-1, keepdim=True)
     weights = (scaled - highest).zeroed(hidden).through(torch.exp).zeroed(hidden)
-    shares = weights / weights.sum(-1)
+    shares: Bounded = weights / weights.sum(-1)
     if op == CAUSAL:
         return shares.zeroed(hidden)
     # Where every key is hidden, some sources give zeros, and others equal shares.

@@ -14,8 +14,9 @@ Work = Callable[[], object]
 _LARGE, _MANY = (32, 2**20), (300, 4099)  # tensors, and the elements of each
 _ROWS, _WIDTH = 8192, 4096
 _FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
+_ADAM_VARIANTS: dict[str, dict[str, Any]] = {"L2 decay": {"adam_w_mode": False}, "capturable": {"capturable": True}}
 # torch has no LAMB and no NovoGrad. They do about as much as its Adam does when that is not fused.
-_PEERS = {
+_PEERS: dict[str, tuple[dict[str, Any], Any]] = {
     "FusedSGD": ({"momentum": 0.9}, torch.optim.SGD),
     "FusedAdagrad": ({}, torch.optim.Adagrad),
     "FusedLAMB": ({}, torch.optim.AdamW),
@@ -51,9 +52,9 @@ def _watch_optimizers(session: Any) -> None:
         session.launches(f"FusedAdam, {dtype}", partial(adam, (8, 1000), dtype), lists.OP, ["AdamFunctor"])
         session.keeps_pace(f"FusedAdam, {dtype}, 32 tensors of 2^20", partial(adam, _LARGE, dtype), peer)
     session.keeps_pace("FusedAdam, 300 tensors of 4,099", partial(adam, _MANY), partial(step, _FUSED_ADAMW, _MANY))
-    for name, option, value in (("L2 decay", "adam_w_mode", False), ("capturable", "capturable", True)):
-        if has_option(from_apex("apex.optimizers", "FusedAdam"), option):
-            session.keeps_pace(f"FusedAdam, {name}, 32 tensors of 2^20", partial(adam, _LARGE, **{option: value}), peer)
+    for name, variant in _ADAM_VARIANTS.items():
+        if all(has_option(from_apex("apex.optimizers", "FusedAdam"), option) for option in variant):
+            session.keeps_pace(f"FusedAdam, {name}, 32 tensors of 2^20", partial(adam, _LARGE, **variant), peer)
     for name, (options, plain) in _PEERS.items():
         fused, unfused = partial(step, name, _LARGE, **options), partial(step, plain, _LARGE, foreach=True, **options)
         session.keeps_pace(f"{name}, 32 tensors of 2^20", fused, unfused)

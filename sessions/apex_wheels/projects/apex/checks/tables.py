@@ -59,7 +59,8 @@ class Table:
                 # It watches memory by itself, and slows every kernel down, so the CPU computes the reference.
                 return self._try(session, row, Bench(device, "cpu", dtype, first_run=False, **setting))
             # The first run also loads the kernels, as a capture requires.
-            first = Bench(device, device, dtype, first_run=True, **setting | {"order": "plain"})
+            first = Bench(device, device, dtype, first_run=True, **setting)
+            first.order = "plain"
             seen = self._try(session, row, first)
             if not (row.get("once") or row.get("gibibytes")):
                 repeats = first if self.repeatable else None

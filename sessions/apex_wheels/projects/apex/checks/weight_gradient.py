@@ -70,7 +70,7 @@ def _rows(seed: str, function: str) -> Rows:
     }
     if function == _WIDE:
         rows["huge values"] = {"inputs": values.huge, "upstream": values.huge}
-    strange = {
+    strange: Rows = {
         "an empty batch": {"shapes": [(0, 64, 96)]},
         "misaligned tensors": {"layout": "misaligned"},
         **{f"{name} tensors": {"layouts": {"input": name, "gradient": name}} for name in ("transposed", "sliced")},
