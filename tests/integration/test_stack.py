@@ -168,7 +168,7 @@ def test_the_test_files_decide_publishing_as_configured(stack):
     commit(world.pytorch, tests)
     harmless = {"blocking": False}
     files = {"test_hangs": harmless | {"timeout_seconds": 2}, "test_crashes": harmless, "test_skips": harmless}
-    only_these_checks(world, "pytorch", {}, **files, test_absent=harmless, test_wrong={})
+    only_these_checks(world, "pytorch", {}, **files, test_wrong={})
     stack.plug_in_gpu()
     assert "1 passed, 1 failed, 0 skipped: test_flaky" in world.run("build", "--project", "torch", code=1).said
     assert "smoke test failed" in world.run("publish", "--dev", code=3).said
@@ -179,7 +179,6 @@ def test_the_test_files_decide_publishing_as_configured(stack):
         "hangs": "timed out after 2 s",
         "crashes": "no report",
         "skips": "no test ran",
-        "absent": "no such file",
     }
     for name, words in expected.items():
         assert words in details[f"test/test_{name}.py"]

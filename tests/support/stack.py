@@ -98,6 +98,8 @@ class Stack:
             "manager.cpp": "int main() {}\n",
             "aten/kernel.cu": '// CUDA\nextern "C" int kernel() { return 7; }\n',
             "tools/amd_build/build_amd.py": BUILD_AMD,
+            "pytest.ini": "",
+            **{f"test/test_{name}.py": "" for name in ("torch", "unary_ufuncs", "binary_ufuncs", "autograd")},
             "test/test_nn.py": "import os, torch\ndef test_rocm(): assert os.environ['PYTORCH_TEST_WITH_ROCM']\n",
             ".ci/docker/ci_commit_pins/triton.txt": f"{TRITON_COMMIT}\n",
             ".ci/docker/triton_version.txt": "3.5.1\n",
@@ -110,6 +112,8 @@ class Stack:
             self.vision,
             {
                 "setup.py": VISION_SETUP,
+                "pytest.ini": "",
+                "test/test_transforms.py": "",
                 "version.txt": "0.24.0",
                 "torchvision/__init__.py": "",
                 "nms.cu": nms,

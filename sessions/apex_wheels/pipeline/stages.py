@@ -15,12 +15,14 @@ from apex_wheels.pipeline.journal import Journal
 from apex_wheels.plan.credentials import refuse_withheld
 from apex_wheels.plan.version import History
 from apex_wheels.records.manifest import TESTS_ARCHIVE, PatchOutcome, WheelFile
+from apex_wheels.records.recipe import Recipe
 from apex_wheels.source import preflight
 from apex_wheels.source.checkout import UPSTREAM, base_version, check_out
 from apex_wheels.source.hipify import hipify as run_hipify
 from apex_wheels.source.hipify import hipify_by_script
 from apex_wheels.source.patch import apply_patches, describe_patches
 from apex_wheels.source.tree_version import final_version
+from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import git
 from apex_wheels.system.workspace import sha256_of
 
@@ -61,10 +63,21 @@ def patch(journal: Journal, tree: Path) -> Version:
         ]
         journal.note(patches=tuple(outcomes))
         step.detail = describe_patches(applied)
-        if tests := git(tree, "ls-tree", "--name-only", "HEAD", "--", *job.recipe.tests) if job.recipe.tests else "":
-            git(tree, "archive", "--output", journal.folder / TESTS_ARCHIVE, "HEAD", "--", *tests.splitlines())
+        _archive_tests(job.recipe, tree, journal.folder / TESTS_ARCHIVE)
         preflight.check_tree(job, tree)
         return base_version(job, tree)
+
+
+def _archive_tests(recipe: Recipe, tree: Path, archive: Path) -> None:
+    test_files = [path for path, file in recipe.smoke.active_files.items() if not file.beside_settings]
+    missing = [path for path in (*recipe.tests, *test_files) if not git(tree, "ls-tree", "HEAD", "--", path)]
+    if missing:
+        raise StageFailed(
+            f"The recipe's `tests` or `smoke.test_files` names {', '.join(missing)}, which this source does not have.",
+            "Correct the path, take it out of `tests`, or set `enabled = false` for that test file.",
+        )
+    if recipe.tests:
+        git(tree, "archive", "--output", archive, "HEAD", "--", *recipe.tests)
 
 
 def environment(journal: Journal) -> Tools:

@@ -93,6 +93,10 @@ def for_any_cpu(settings: Settings, arguments: list[str]) -> list[str]:
     return arguments
 
 
+def flags_from_variables() -> list[str]:
+    return [word for name in _FLAG_VARIABLES for word in os.environ.get(name, "").split()]
+
+
 def compile_for_setup(settings: Settings, role: str, arguments: list[str], source: str) -> int:
     at = arguments.index("-o")
     output = os.path.abspath(arguments[at + 1])
@@ -104,7 +108,7 @@ def compile_for_setup(settings: Settings, role: str, arguments: list[str], sourc
     if role == "device" and settings["unique_id_flag"]:  # would otherwise come from the absolute path, or by chance
         rest.append(settings["unique_id_flag"] + str(int(system.digest(source), 16) % 2**63))
 
-    from_variables = [word for name in _FLAG_VARIABLES for word in os.environ.get(name, "").split()]
+    from_variables = flags_from_variables()
     about = json.loads(Path(settings["scratch"], ABOUT_SOURCES).read_bytes())
     precompiled = (
         "" if any(map(_INCLUDES_FIRST.match, [*rest, *from_variables])) else about["precompiled"].get(source, "")
@@ -142,11 +146,12 @@ def run_for_cmake(settings: Settings, program: str, arguments: list[str]) -> int
     step = Path(settings[role]["step"]).with_name(name)  # a cache tells C from C++ by the compiler's name
     with contextlib.suppress(FileExistsError):
         os.link(settings[role]["step"], step)
+    from_variables = [word.replace(settings["scratch"], "") for word in flags_from_variables()]
     compiler = settings[role] | {
         "compiler": program,
         "step": str(step),
         "type": "clang" if name == "hipcc" or "clang" in name else "gcc",
-        "identity": system.digest(settings[role]["identity"], settings["own_code"], name),
+        "identity": system.digest(settings[role]["identity"], settings["own_code"], name, from_variables),
     }
     os.environ["APEX_WHEELS_STEP"] = json.dumps({"role": role, "source": source, "as_given": True})
     return ask_cache(settings, role, compiler, source, [*arguments, *compiler["flags"]], [], None)

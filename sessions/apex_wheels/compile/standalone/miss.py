@@ -114,7 +114,7 @@ def _compile(settings: Settings, step: Step, flags: list[str], output: str, erro
         command = [*passes.without_targets(command), *passes.choosing(step.only)]
         tail += passes.writing(step.only, step.bitcode)
 
-    headers = _headers_for(settings, step, command)
+    headers = _headers_for(settings, step, command, errors.parent)
     note = Path(os.environ["APEX_WHEELS_NOTE"])
     busy = [header for header in headers.values() if not header.provide(note, wait=False)]
     if not all(header.provide(note, wait=step.wait) for header in busy):
@@ -134,9 +134,11 @@ def _compile(settings: Settings, step: Step, flags: list[str], output: str, erro
     return _traced(settings, step, [*command, *tail], output, errors)
 
 
-def _headers_for(settings: Settings, step: Step, command: list[str]) -> dict[str, precompile.Header]:
+def _headers_for(settings: Settings, step: Step, command: list[str], folder: Path) -> dict[str, precompile.Header]:
     """Each precompiled header that the command needs, under the flag that limits it to its pass."""
     if not step.precompiled:
+        return {}
+    if step.role == "host" and not precompile.changes_nothing(step.precompiled, command, step.source, folder):
         return {}
     commands = {"": command}
     if step.role == "device" and not step.only:

@@ -4,27 +4,23 @@ A precompiled header names its inputs by absolute path, and a build's scratch fo
 a *twin* of that folder, which has the same links to the same files and is kept for later builds.
 """
 
-import itertools
 import json
 import os
 import re
 import shutil
-from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __package__:
-    from . import search_path, system, traces
+    from . import beginnings, search_path, system, traces
 else:
+    import beginnings
     import search_path
     import system
     import traces
 
 LAST_USED = "inputs.json"  # in a twin; written last, and touched at each use
 _ACCOUNT = "account.json"  # in a twin: what its compiler saw, and each name that it searched for
-_ONE_INCLUDE = re.compile(rb'\s*#\s*include\s*[<"]([\w/.]+)[>"]')
-_RUNTIME = "hip/hip_runtime.h"
 _MAKE = {
     "host": ["-x", "c++-header", "../first.h", "-o", "../first.h.gch"],
     "device": [
@@ -38,50 +34,25 @@ _MAKE = {
         "../first.h.pch",
     ],
 }
-_ROLES = {".cpp": "host", ".hip": "device"}
-_FILES_THAT_PAY = {"host": 4, "device": 3}
-_EXTENSION_NAME = "-DTORCH_EXTENSION_NAME="
 # What a header can be shared across: the extension's name, the file's id, and include folders in the tree.
-_OWN_FLAG = re.compile(rf"{_EXTENSION_NAME}|-cuid=|-I(?!\.\./|/|$)")
+_OWN_FLAG = re.compile(rf"{beginnings.EXTENSION_NAME}|-cuid=|-I(?!\.\./|/|$)")
 _COMPLAINT = re.compile(r"precompiled|PCH|AST file")
 
 
-def choose_sources(extensions: Iterable[Any], roles: list[str]) -> dict[str, str]:
-    """The header to precompile for each source for which enough others have the same flags and the same beginning."""
-    groups: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
-    for extension in extensions:
-        for source in map(Path, extension.sources):
-            role = _ROLES.get(source.suffix, "")
-            if role in roles and source.is_file() and (beginning := _beginning(source, role)):
-                given = extension.extra_compile_args
-                own = given.get("cxx" if role == "host" else "nvcc", []) if isinstance(given, dict) else given
-                flags = sorted({flag for flag in own if not flag.startswith(_EXTENSION_NAME)})
-                groups[role, repr((flags, extension.define_macros))][source.as_posix()] = beginning
-    chosen: dict[str, str] = {}
-    for (role, _), beginnings in groups.items():
-        if len(beginnings) >= _FILES_THAT_PAY[role]:
-            shared = os.path.commonprefix(list(beginnings.values()))  # noqa: RUF071 - of lists
-            chosen |= dict.fromkeys(beginnings, "".join(f"#include <{name}>\n" for name in shared))
-    return chosen
+choose_sources = beginnings.choose_sources
 
 
-def _beginning(source: Path, role: str) -> list[str]:
-    """The headers of torch that a file starts with. Only for these does including them ahead of it change nothing."""
-    code = re.sub(rb"//[^\n]*|/\*.*?\*/", b"", source.read_bytes(), flags=re.DOTALL)
-    names, at = [], 0
-    while found := _ONE_INCLUDE.match(code, at):
-        names.append(found[1].decode())
-        at = found.end()
-    if role == "host":
-        return names[:1] if names[:1] == ["torch/extension.h"] else []
-    names = list(itertools.dropwhile(_RUNTIME.__eq__, names))
-    return [_RUNTIME, names[0], *itertools.takewhile(_is_read_once, names[1:])] if names[:1] == ["ATen/ATen.h"] else []
-
-
-def _is_read_once(name: str) -> bool:
-    """The rest of torch may include Python.h, and a HIP file's precompiled header serves every Python."""
-    header = Path("../torch/include", name)
-    return name.startswith(("ATen/", "c10/")) and header.is_file() and b"#pragma once" in header.read_bytes()
+def changes_nothing(text: str, command: list[str], source: str, folder: Path) -> bool:
+    """Whether a compiler gets the same words with this header ahead of the source as without it."""
+    if beginnings.is_certain(Path(source), text):
+        return True
+    header, words = folder / "ahead.h", []
+    header.write_text(text, encoding="utf-8")
+    for ahead in ([], ["-include", str(header)]):
+        if system.spawn([*command, *ahead, "-E", "-P", source, "-o", str(folder / "words")], folder / "said")[0]:
+            return False
+        words.append(system.digest(b" ".join((folder / "words").read_bytes().split())))
+    return words[0] == words[1]
 
 
 def was_refused(errors: str) -> bool:
