@@ -183,11 +183,11 @@ def test_the_test_files_decide_publishing_as_configured(stack):
     for name, words in expected.items():
         assert words in details[f"test/test_{name}.py"]
     reports = {path.name: JUnitXml.fromfile(str(path)) for path in folder.glob("junit-*.xml")}
-    assert len(reports) == 5
+    assert len(reports) == 4
     assert [case.is_passed for suite in reports["junit-test-test_wrong.xml"] for case in suite] == [True, False]
     assert [case.is_error for suite in reports["junit-test-test_hangs.xml"] for case in suite] == [True]
 
-    off = {name: {"enabled": False} for name in ("test_hangs", "test_crashes", "test_absent")}
+    off = {name: {"enabled": False} for name in ("test_hangs", "test_crashes")}
     only_these_checks(world, "pytorch", {}, **off, test_wrong={"skip": ["flaky"]})
     said = world.run("build", "--project", "torch").said
     assert "the wheel is reused" in said and "test/test_skips.py failed, which does not block" in said

@@ -9,6 +9,7 @@ from apex_wheels.compile.tools import set_up
 from apex_wheels.pipeline import stack
 from apex_wheels.pipeline.journal import Journal, fresh_manifest
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.late_pins import lock_for_wheel
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.result import Result
 from apex_wheels.system.errors import ApexWheelsError
@@ -27,8 +28,8 @@ def build_cell(job: Job, *, force: bool = False) -> Manifest:
         raise
     previous = job.result.read()
     reason = "--force" if force else why_rebuild(job, previous)
-    if previous.manifest and not reason:
-        return _reuse(job, previous.manifest)
+    if previous.manifest and previous.wheel and not reason:
+        return _reuse(job, previous.manifest, previous.wheel)
     logger.info("%s: building, because %s", job.title, reason)
     journal = Journal.start(job)
     with job.workspace.scratch(f"build {job.title}") as scratch:
@@ -73,10 +74,10 @@ def why_rebuild(job: Job, previous: Result) -> str | None:
     return f"these changed: {', '.join(changed)}" if changed else None
 
 
-def _reuse(job: Job, previous: Manifest) -> Manifest:
+def _reuse(job: Job, previous: Manifest, wheel: Path) -> Manifest:
     """The same wheel, now on record as this run's."""
     logger.info("%s: nothing changed, so the wheel is reused", job.title)
     current, journal = fresh_manifest(job), Journal(job, previous)
-    journal.note(started=current.started, sources=current.sources, lock=current.lock)
+    journal.note(started=current.started, sources=current.sources, lock=lock_for_wheel(job, wheel))
     offer_database(job, moved=previous.sources[job.project.name].repo != job.source.repo)
     return journal.manifest

@@ -13,6 +13,7 @@ from apex_wheels.compile.progress import progress, unsplit_files
 from apex_wheels.compile.tools import Tools, set_up
 from apex_wheels.pipeline.journal import Journal
 from apex_wheels.plan.credentials import refuse_withheld
+from apex_wheels.plan.late_pins import lock_for_wheel
 from apex_wheels.plan.version import History
 from apex_wheels.records.manifest import TESTS_ARCHIVE, PatchOutcome, WheelFile
 from apex_wheels.records.recipe import Recipe
@@ -136,4 +137,5 @@ def compile_wheel(journal: Journal, tree: Path, tools: Tools, base: Version, his
         journal.note(
             wheel=WheelFile(name=path.name, version=str(version), sha256=sha256_of(path), size=path.stat().st_size)
         )
+        journal.note(lock=lock_for_wheel(job, path))
         step.detail = backend.describe_cache(compiled.cache)
