@@ -72,7 +72,7 @@ def test_a_released_wheel_that_fails_is_no_longer_offered(desk, site, flags, reb
 
 
 @pytest.mark.parametrize("since", ["failed", "yanked"])
-@pytest.mark.parametrize("killed_at", ["00000002.json", "_catalog.json"])
+@pytest.mark.parametrize("killed_at", ["00000002.json", "_catalog.json", "apex/index.html"])
 def test_a_repair_does_not_release_what_has_been_withdrawn_since_its_publisher_was_killed(
     desk, site, monkeypatch, since, killed_at
 ):
@@ -84,9 +84,10 @@ def test_a_repair_does_not_release_what_has_been_withdrawn_since_its_publisher_w
         run_on_gpu(desk, "failed")
         desk.dev("publish", "--staging", code=3)
     else:
-        desk.dev("yank", wheel.name, *(["--staging"] if killed_at != "_catalog.json" else []))
+        desk.dev("yank", wheel.name, "--staging")
     desk.dev("verify-index", "--repair")
-    assert offered(site) == offered(site, STAGING) == []
+    assert offered(site) == offered(site, STAGING) == [] and not site.packages()
+    desk.dev("verify-index")
 
 
 @pytest.mark.parametrize("lost", ["the catalogs", "the log", "one file of the log"])

@@ -22,10 +22,14 @@ from pathlib import Path
 from apex_wheels.plan.config import load_config
 from apex_wheels.plan.matrix import Selection
 from apex_wheels.publish import gate, upload
+from apex_wheels.publish.catalog import Entry, read_metadata
 from apex_wheels.publish.destination import Destination
 from apex_wheels.records.channels import Channel
-from apex_wheels.system.workspace import Workspace
-from tests.support.results import VERSION, make_result
+from apex_wheels.records.facts import Fact
+from apex_wheels.records.lock import Packages
+from apex_wheels.records.manifest import WheelFile
+from apex_wheels.system.workspace import Workspace, sha256_of
+from tests.support.results import VERSION, make_result, make_wheel
 from tests.support.s3 import KEY, SECRET, Minio, Relay, running_minio, tool
 from tests.support.sites import INDEX, BucketSite, FolderSite
 
@@ -33,7 +37,6 @@ PAYLOAD = random.Random(0).randbytes(2**20)
 Cell = tuple[str, str, str]
 ONE_CELL = ("3.12", "release/2.9", "gfx94X-dcgpu")
 _BRANCHES = ("release/2.9", "release/2.10", "nightly")
-_BATCH = 2700
 _MOST_GROWTH = 12
 _serial = itertools.count(1)
 
@@ -42,21 +45,31 @@ def new_version() -> str:
     return VERSION.replace("1432", str(next(_serial)))
 
 
+def _of_night(model: gate.Candidate, night: int) -> gate.Candidate:
+    """Another wheel like this one, for that night's torch. A whole result folder for each would take far longer."""
+    assert model.smoke
+    version, manifest = new_version(), model.manifest
+    path = make_wheel(model.folder, "apex", version, tag=f"cp{manifest.python.replace('.', '')}-none-any")
+    wheel = WheelFile(name=path.name, version=version, sha256=sha256_of(path), size=path.stat().st_size)
+    packages = {"only": Packages(torch=f"2.9.1+rocm7.2.4.post{night}")}
+    manifest = manifest.changed(wheel=wheel, lock=manifest.lock.changed(packages=packages))
+    smoke, metadata = model.smoke.changed(wheel=wheel.name, wheel_sha256=wheel.sha256), read_metadata(path, path.name)
+    entry = Entry.of(manifest, metadata, smoke)
+    return gate.Candidate(model.folder, manifest, smoke, (Fact.of_test(smoke),), "", metadata, entry)
+
+
 def fill(site: BucketSite | FolderSite, scratch: Path, wheels: int, cells: Sequence[Cell] = (ONE_CELL,)) -> None:
     """Really publishes so many wheels, records and all. Each round of the cells is a night with a new torch."""
     config = load_config(scratch)
     destination, request = Destination("dev", Channel(), site.to.rstrip("/"), None), upload.Request(config)
-    for first in range(0, wheels, _BATCH):
-        batch, candidates = Path(tempfile.mkdtemp(dir=scratch)), []
-        for number in range(first, min(first + _BATCH, wheels)):
-            night, place = divmod(number, len(cells))
-            workspace = Workspace(scratch, batch / str(number), scratch)
-            packages = {"torch": f"2.9.1+rocm7.2.4.post{night}"} if cells[1:] else None
-            make_result(workspace.dist, *cells[place], version=new_version(), packages=packages)
-            candidates += gate.judge(workspace, Selection(), gate.Policy(config), None).candidates
-        with destination.open() as store:
-            upload.carry_out(destination, store, upload.plan(store, gate.Judged(candidates, [], {}), request), request)
-        shutil.rmtree(batch)
+    home = Path(tempfile.mkdtemp(dir=scratch))
+    for cell in cells:
+        make_result(home / "dist", *cell, version=new_version())
+    models = gate.judge(Workspace(home, home, home), Selection(), gate.Policy(config), None).candidates
+    candidates = [_of_night(models[number % len(cells)], number // len(cells)) for number in range(wheels)]
+    with destination.open() as store:
+        upload.carry_out(destination, store, upload.plan(store, gate.Judged(candidates, [], {}), request), request)
+    shutil.rmtree(home)
     assert len(site.json_files()) == wheels
 
 

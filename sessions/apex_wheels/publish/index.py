@@ -55,8 +55,10 @@ class Index:
     def record(self, decide: Callable[[Catalog, int], Change]) -> None:
         """Add to the log. `decide` gets all that is known and its number, again whenever another writer comes first."""
         for _ in contending(self.log.folder):
+            # If the end of the log is lost, the twin would pass over a number that it has already seen.
+            seen_by_twin = replace(self.twin, forgiving=True).catalog().logged
             catalog = self.known()
-            number = (catalog.logged or 0) + 1
+            number = max(catalog.logged or 0, seen_by_twin or 0) + 1
             change = decide(catalog, number)
             if change.is_empty or self.log.append(number, change):
                 return

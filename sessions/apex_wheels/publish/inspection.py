@@ -19,7 +19,7 @@ from apex_wheels.publish.required_torch import RequiredTorch
 from apex_wheels.publish.sets import Stock
 from apex_wheels.publish.store import Store, parallel
 from apex_wheels.publish.torch_files import TorchFiles, keys_to_copy
-from apex_wheels.records.facts import Fact, Removal, judge
+from apex_wheels.records.facts import Fact, Removal, is_withheld
 from apex_wheels.system.errors import ApexWheelsError, NewerFormat
 
 Kind = Literal[
@@ -113,7 +113,8 @@ class Inspection:
             if name in listed
         ]
         for name, (entry, passes) in self.unfinished.items():
-            if name not in now and name not in catalog.withdrawn and _may_be_listed(entry, passes, catalog, staging):
+            withheld = is_withheld([*catalog.facts_of(name, entry.sha256), *passes])
+            if name not in now and name not in catalog.withdrawn and not withheld:
                 published = Fact.of_index("published", name, entry.sha256 or "", staging, number)
                 facts += [*passes, published.changed(stays_behind=True)]  # another publish may have come since
                 entries.append(entry)
@@ -213,14 +214,6 @@ def _vetted(entry: Entry, torch_files: TorchFiles) -> Entry:
         return entry.with_torch(only_if_installed)
 
 
-def _may_be_listed(entry: Entry, passes: list[Fact], catalog: Catalog, staging: bool) -> bool:
-    facts = [*catalog.facts_of(entry.name, entry.sha256), *passes]
-    return all(
-        verdict.outcome != "failed" and verdict.yanked is None
-        for verdict in (judge(facts, staging), judge(facts, not staging))
-    )
-
-
 def _check_installable(destination: Destination, result: Inspection) -> None:
     """Wheels whose own files are wrong have their finding already."""
     faulty = {*result.withdrawn, *(key.rpartition("/")[2].removesuffix(".metadata") for key in result.contents)}
@@ -283,9 +276,7 @@ def _check_unfinished(destination: Destination, result: Inspection) -> None:
     """Wheels that passed the gate, and whose publisher died before listing them."""
     index, seen = result.index, result.seen
     catalog = seen.applied_to(seen.catalog)
-    twin_facts = [
-        fact for about in index.twin.catalog().facts.values() for fact in about if fact.wheel in seen.unfinished
-    ]
+    twin = index.twin.catalog()
     for name, sha256 in sorted(seen.unfinished.items()):
         try:
             intact = name in seen.files and index.store.measure(index.folder + name) == sha256
@@ -300,9 +291,7 @@ def _check_unfinished(destination: Destination, result: Inspection) -> None:
         entry, passes, metadata = restored
         assert entry.origin
         torch = entry.origin.torch
-        if not _may_be_listed(
-            entry, [*passes, *(fact for fact in twin_facts if fact.sha256 == sha256)], catalog, index.staging
-        ):
+        if is_withheld([*catalog.facts_of(name, sha256), *twin.facts_of(name, sha256), *passes]):
             continue  # it has failed or been yanked since, so it rightly stays out
         if torch.unlocated or not seen.torch_files.may_name(torch) or (destination.keeps_torch and keys_to_copy(torch)):
             result.note("unlisted wheel", name, "its torch is not there; publish it again", repairable=False)

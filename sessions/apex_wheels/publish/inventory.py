@@ -12,10 +12,10 @@ from apex_wheels.publish.catalog import RECORD_KINDS, Catalog, Entry, read_metad
 from apex_wheels.publish.file_names import identify, is_project
 from apex_wheels.publish.index import Index
 from apex_wheels.publish.pages import Link
-from apex_wheels.publish.resolvers import is_own_mark
+from apex_wheels.publish.resolvers import as_shown, is_own_mark
 from apex_wheels.publish.store import Listed, digest_of, parallel
 from apex_wheels.publish.torch_files import TorchFiles
-from apex_wheels.records.facts import Fact
+from apex_wheels.records.facts import Fact, is_withheld
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.system.errors import UpstreamError, UsageError
@@ -30,6 +30,7 @@ class Inventory:
     found: dict[str, Entry] = field(default_factory=dict)  # to be added to the catalog
     facts: list[Fact] = field(default_factory=list)  # of those of them that an earlier release published
     gone: set[str] = field(default_factory=set)  # to be dropped from it, because someone has removed their files
+    kept_out: set[str] = field(default_factory=set)  # withdrawn after their publisher was killed, before any link
     unfinished: dict[str, str] = field(default_factory=dict)  # our wheels that nobody listed yet, and their SHA-256
     kept_pages: set[str] = field(default_factory=set)  # projects that have a page of ours
     their_pages: set[str] = field(default_factory=set)  # projects whose pages others keep
@@ -37,7 +38,7 @@ class Inventory:
     def applied_to(self, catalog: Catalog) -> Catalog:
         """`catalog` may be newer than the inventory, and then it knows better."""
         before, files = self.catalog.by_name(), catalog.by_name()
-        for name in self.gone | set(self.found):
+        for name in self.gone | self.kept_out | set(self.found):
             if files.get(name) == before.get(name) and name not in catalog.withdrawn:
                 files.pop(name, None)
                 if name in self.found:
@@ -76,6 +77,8 @@ def take_inventory(index: Index, publishing: Iterable[str] = (), torch_files: To
         # A page that no catalog stands behind is the only memory of its yanks and of its links to elsewhere.
         links = pages.parse_links(page) if page and (theirs or project not in remembered) else []
         _reconcile(index, result, project, links)
+        if page or project not in catalog.projects:  # otherwise the page is lost, and says nothing
+            result.kept_out |= _never_shown(catalog, project, page or b"") - result.gone
     return result
 
 
@@ -102,6 +105,18 @@ def restore(seen: Inventory, name: str, sha256: str) -> tuple[Entry, list[Fact],
         entry = entry.with_torch(seen.torch_files.locate(manifest))
     facts = [Fact.of_test(smoke)] if smoke and passed else []
     return entry, facts, metadata
+
+
+def _never_shown(catalog: Catalog, project: str, page: bytes) -> set[str]:
+    due = as_shown([entry for entry in catalog.files if entry.project == project])
+    troubled = [entry for entry, _ in due if entry.origin and not _has_clean_record(catalog, entry)]
+    linked = pages.link_texts(page) if troubled else set()
+    return {entry.name for entry in troubled if entry.name.encode() not in linked}
+
+
+def _has_clean_record(catalog: Catalog, entry: Entry) -> bool:
+    facts = catalog.facts_of(entry.name, entry.sha256)
+    return all(fact.kind in ("passed", "published") for fact in facts) or not is_withheld(facts)
 
 
 def _look(index: Index, project: str) -> tuple[bytes | None, dict[str, Listed]]:

@@ -148,6 +148,11 @@ def parse_links(page: bytes) -> list[Link]:
     return links
 
 
+def link_texts(page: bytes) -> set[bytes]:
+    """The file names on a page of ours. This is far quicker than parsing it."""
+    return set(re.findall(rb">([^<>]+)</a>", page))
+
+
 def revision_of(page: bytes) -> bytes:
     found = _REVISION.search(page)
     return found[0] if found else b""

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Sequence
-from urllib.parse import quote, urljoin
+from urllib.parse import urljoin
 
 from apex_wheels.publish import pages
 from apex_wheels.publish.catalog import Entry
@@ -67,8 +67,8 @@ def _check_project(url: str, entries: Sequence[Entry], timeout: int) -> None:
             raise UpstreamError(f"{url} is not served as HTML")
         page = b"".join(reply.chunks)
     # Parsing takes longer than all the rest once a page has thousands of links.
-    names = [quote(entry.name).encode() for entry in entries]
-    lines = [line for line in page.splitlines() if any(name in line for name in names)]
+    names = {entry.name.encode() for entry in entries}
+    lines = [line for line in page.splitlines() if not names.isdisjoint(pages.link_texts(line))]
     links = {link.name: link for link in pages.parse_links(b"\n".join(lines))}
 
     def check(entry: Entry) -> None:

@@ -149,7 +149,8 @@ def carry_out(destination: Destination, store: Store, plans: Sequence[IndexPlan]
     if not active:
         return
     writing.claim(destination, store)
-    parallel(_report_failures, active)  # first, since a copy of torch may take an hour or fail
+    if any(parallel(_report_failures, active)):  # first, since a copy of torch may take an hour or fail
+        write_front_page(destination, store)
     changing = [step for each in active for step in each.steps if step.action != "keep"]
     with claimed(store, {key for step in changing for key in step.copies_needed}, deleting=False):
         torch_files = TorchFiles(store, request.config)  # a prune may have run between the plan and the claim
@@ -234,13 +235,15 @@ def _keys_of(index: Index, projects: set[str], catalog: Catalog) -> list[str]:
     return [index.folder + CATALOG_NAME, *pages, *(index.folder + name for name in sorted(shared_names(catalog.files)))]
 
 
-def _report_failures(each: IndexPlan) -> None:
+def _report_failures(each: IndexPlan) -> bool:
+    """Says whether an index lists any of those wheels."""
     if not each.admission.failures:
-        return
+        return False
     each.index.record(lambda catalog, _: Change(facts=each.admission.new_failures(catalog)))
-    for index, catalog in ((each.index, each.outcome), (each.index.twin, each.admission.twin)):
-        if each.failed_in(catalog):
-            writing.bring_up_to_date(take_inventory(index))
+    affected = [index for index in (each.index, each.index.twin) if each.failed_in(index.catalog())]
+    for index in affected:
+        writing.bring_up_to_date(take_inventory(index))
+    return bool(affected)
 
 
 def _copy_torch(each: IndexPlan, torch_files: TorchFiles) -> None:

@@ -8,6 +8,7 @@ from apex_wheels.publish import leaks
 from apex_wheels.publish.catalog import CATALOG_NAME, Catalog
 from apex_wheels.publish.destination import Destination
 from apex_wheels.publish.fact_log import Change
+from apex_wheels.publish.front_page import write_front_page
 from apex_wheels.publish.index import Index, indexes_in
 from apex_wheels.publish.inventory import Inventory, take_inventory
 from apex_wheels.publish.store import Store, parallel
@@ -27,6 +28,8 @@ def claim(destination: Destination, store: Store) -> None:
         log_what_is_missing(index)
     for index in older:  # only now, since a failure in staging is news to the released index
         bring_up_to_date(take_inventory(index))
+    if older:
+        write_front_page(destination, store)
 
 
 def bring_up_to_date(seen: Inventory, edit: Callable[[Catalog], Catalog] = lambda catalog: catalog) -> Catalog:

@@ -60,7 +60,7 @@ class Fact(Model):
             wheel=record.wheel,
             sha256=record.wheel_sha256,
             at=record.finished,
-            reason=public.reason[:MAX_REASON],
+            reason=public.reason.removeprefix("failed ")[:MAX_REASON],
             gpu=public.gpu.name if public.gpu else None,
             arch=public.gpu.arch if public.gpu else None,
             deep=record.level == "deep" if passed else record.failed_deep,
@@ -177,6 +177,12 @@ def judge(
         only_loaded=tuple(op for op in last.only_loaded if all(op in fact.only_loaded for fact in passes)),
         decided_by=last,
     )
+
+
+def is_withheld(facts: Sequence[Fact]) -> bool:
+    """Whether a wheel that users cannot see yet must stay out: it has failed, or either index has yanked it."""
+    verdicts = [judge(facts, staging) for staging in (False, True)]
+    return any(verdict.outcome == "failed" or verdict.yanked is not None for verdict in verdicts)
 
 
 def standing_failures(facts: Sequence[Fact]) -> list[Fact]:
