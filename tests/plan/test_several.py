@@ -59,3 +59,13 @@ def test_an_exclusion_of_one_project_keeps_the_cell_for_the_others(world, call):
     call("lock", "--project", f"apex,{project(world, 'other')}")
     entry = json.loads((world.home / ".work/lock.json").read_text())["cells"][CELL.name]
     assert entry["left_out"] == {"apex": "we do not use it there"} and entry["packages"]
+
+
+def test_an_entry_of_the_settings_that_cannot_be_found_stops_no_other_and_diff_says_so(world, call):
+    world.configure("matrix", projects=["apex", other := project(world, "other")])
+    call("lock", "--out", "before.json")
+    (world.home / other / "setup.py").unlink()
+    world.configure("matrix", projects=["apex", other, "unheard-of==1.0"])
+    broken = call.json("lock", "--out", "after.json")["broken"]
+    assert set(broken) == {f"other {CELL.name}", f"unheard_of {CELL.name}"}
+    assert "holds no setup.py" in call("diff", "before.json", "after.json")

@@ -104,7 +104,8 @@ class Planner:
             _require_locked_versions(named, self.replayed)
         self.projects = named.names
         self.project = self.projects[0]  # the one that the flags for a source speak of
-        choice = replace(_source_choice(flags, self.project, plain.workspace.home), by_address=named.by_address)
+        choice = _source_choice(flags, self.project, plain.workspace.home)
+        choice = replace(choice, by_address=named.by_address, unfound=named.errors)
         if choice.torch_folder and torch_builder(self.projects):
             raise UsageError(
                 "--torch-dir only supplies pins for other projects, so torch cannot be built from it.",

@@ -149,6 +149,7 @@ class _Facts:
         entry, problem = self.lock.entry(cell), self.lock.problem_of(cell)
         return {
             **({("problem", "lock"): problem.cause} if problem else {}),
+            **{("problem", name): own.cause for name, own in entry.problems.items() if own != problem},
             **self._sources[entry.sources],
             **self._packages.get(entry.packages or "", {}),
             ("setting", "targets"): ", ".join(self.lock.families[cell.gfx].targets),
@@ -192,7 +193,7 @@ def _flat(kind: str, prefix: str, table: Mapping[str, Any]) -> Facts:
 
 def _revision(source: Source) -> str:
     edits = f" with edits {(source.tree or '')[:12]}".rstrip() if source.dirty else ""
-    return (source.commit or "not recorded") + edits
+    return (source.version or source.commit or "not recorded") + edits
 
 
 def _source(lock: Lock, cell: Cell, name: str) -> Source:
@@ -200,7 +201,7 @@ def _source(lock: Lock, cell: Cell, name: str) -> Source:
 
 
 def _add_subjects(change: Change, old: Source, new: Source, config: Config, cache: Path) -> None:
-    if not old.commit or not new.commit or old.commit == new.commit:
+    if not old.commit or not new.commit or old.commit == new.commit or old.sha256 or new.sha256:
         return
     try:
         gained, lost = _gained_and_lost(old, new, config.git_cache(cache))

@@ -17,7 +17,7 @@ from apex_wheels.plan.releases import UnknownProject, released_source
 from apex_wheels.plan.sdist import is_sdist, sdist_source
 from apex_wheels.records.lock import Source
 from apex_wheels.records.recipe import Recipe
-from apex_wheels.system.errors import UsageError
+from apex_wheels.system.errors import ApexWheelsError, UsageError
 from apex_wheels.system.git_cache import GitCache
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.workspace import Workspace, typed_path
@@ -32,6 +32,7 @@ class NamedProjects:
     names: tuple[str, ...]  # in the order given
     recipes: Table  # what the words say of each recipe, to be laid over the settings
     by_address: tuple[str, ...]  # those whose source was given by hand
+    errors: dict[str, ApexWheelsError]  # in a list from the settings, one that cannot be found stops no other
 
 
 def find_projects(
@@ -49,18 +50,34 @@ def find_projects(
     With `from_index`, any other name is looked for on the default index. `more` are further words.
     """
     found: dict[str, Table] = {}
-    by_address = []
+    by_address, errors = [], {}
     means_all = isinstance(text, str) and text.strip().lower() == "all"
     for word in (*_words(config.matrix.projects if means_all else text, workspace.home), *more):
-        if not _known(word, config, others) and _is_address(word, workspace.home):
-            name, recipe = _project_at(word, "" if found else ref, config, workspace)
+        is_address = not _known(word, config, others) and _is_address(word, workspace.home)
+        try:
+            if is_address:
+                name, recipe = _project_at(word, "" if found else ref, config, workspace)
+            else:
+                name, recipe = _project_named(word, config, workspace, others, from_index)
+        except ApexWheelsError as error:
+            if isinstance(text, str) or len(text) == 1 or not (name := _likely_name(word)):
+                raise
+            name = _known(name, config) or name
+            recipe, errors[name] = {} if name in config.projects else {"distribution": name}, error
+        if is_address:
             by_address.append(name)
-        else:
-            name, recipe = _project_named(word, config, workspace, others, from_index)
         if recipe and found.get(name) not in (None, {}, recipe):
             raise UsageError(f"--project names two sources of {name}.", "Build one at a time.")
         found[name] = recipe or found.get(name, {})
-    return NamedProjects(tuple(found), {name: recipe for name, recipe in found.items() if recipe}, tuple(by_address))
+    recipes = {name: recipe for name, recipe in found.items() if recipe}
+    return NamedProjects(tuple(found), recipes, tuple(by_address), errors)
+
+
+def _likely_name(word: str) -> str:
+    """To report a project under, when its files cannot be read."""
+    last_part = re.split(r"[/:]", word.partition("#")[0].rstrip("/"))[-1]
+    name = re.match(r"[A-Za-z0-9]+([-_][A-Za-z]\w*)*", last_part, re.ASCII)
+    return project_name_of(name[0]) if name else ""
 
 
 def _words(text: str | Sequence[str], home: Path) -> list[str]:

@@ -7,7 +7,8 @@ import json
 import logging
 import re
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -21,7 +22,7 @@ from apex_wheels.projects import DEFAULT_PROJECT, TORCH_PROJECT, project_named
 from apex_wheels.records.lock import TOOL, Source
 from apex_wheels.records.recipe import DEFAULT_REF, Recipe
 from apex_wheels.records.settings import NIGHTLY
-from apex_wheels.system.errors import NotReady, StageFailed, UpstreamError, UsageError, redact
+from apex_wheels.system.errors import ApexWheelsError, NotReady, StageFailed, UpstreamError, UsageError, redact
 from apex_wheels.system.git import git, head_of, is_checkout, is_commit_id, try_git
 from apex_wheels.system.git_cache import GitCache
 from apex_wheels.system.memo import Memo
@@ -43,6 +44,7 @@ class SourceChoice:
     torch_folder: Path | None = None  # --torch-dir
     require_pin: bool = False  # --require-related-commit
     by_address: tuple[str, ...] = ()  # the projects whose origin --project gave
+    unfound: Mapping[str, ApexWheelsError] = field(default_factory=dict)  # those whose files could not be read
 
 
 @dataclass
@@ -54,6 +56,8 @@ class Commits:
     built_torch: Source | None = None  # where the run builds torch, its pins are those of that very tree
 
     def of(self, project: str, branch: str, toolchain: Toolchain) -> Source:
+        if project in self.choice.unfound:
+            raise self.choice.unfound[project]
         recipe = self.config.projects[project]
         choice = self.choice if project == self.choice.project else SourceChoice(project)
         vendor_origin = recipe.own_origin_for(toolchain)

@@ -110,7 +110,7 @@ def refuse_strays(home: Path, in_use: Collection[str]) -> None:
     root = own_patches(home)
     for path in _all_patches_in(root):
         series, *below = path.relative_to(root).parts
-        if below and (series in in_use or _is_optional(root / series)):
+        if series in in_use or _is_optional(root / series if below else root):
             continue
         spelled = "-".join(path.parent.relative_to(root).parts).lower()
         (closest,) = difflib.get_close_matches(spelled or "apex", in_use, n=1, cutoff=0)
