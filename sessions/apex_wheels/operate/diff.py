@@ -11,6 +11,7 @@ from apex_wheels.audit import AuditReport
 from apex_wheels.operate.kernel_diff import kernel_changes, report_in
 from apex_wheels.operate.published import Published
 from apex_wheels.plan.config import Config
+from apex_wheels.plan.credentials import restore_withheld
 from apex_wheels.plan.torch_sources import locked_source
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import TOOL, Lock, Packages, Source, Sources
@@ -66,7 +67,7 @@ class Change:
 
 def compare(old: Run, new: Run, config: Config, cache: Path) -> list[Change]:
     both_built = bool(old.manifest and new.manifest)
-    before = _Facts(old, both_built)
+    before = _Facts(_as_known_to(new, old), both_built)
     found = _changes([(before, *cells) for cells in _pairs(old, new)], _Facts(new, both_built), config, cache)
     if not old.manifest and not new.manifest:
         if added := [name for name in new.lock.cells if name not in old.lock.cells]:
@@ -81,7 +82,7 @@ def compare_by_cell(
 ) -> list[Change]:
     """Each cell against an earlier build of its own, so that one which has long been failing hides no other."""
     built = bool(new.manifest)
-    pairs = [(_Facts(Run(manifest.lock, manifest), built), cell, cell) for cell, manifest in old.items()]
+    pairs = [(_Facts(_as_known_to(new, Run(each.lock, each)), built), cell, cell) for cell, each in old.items()]
     found = _changes(pairs, _Facts(new, built), config, cache)
     if unseen := [cell.name for cell in new.cells if cell not in old]:
         found.append(Change("cell", "cells", None, f"{len(unseen)} with no earlier wheel", unseen))
@@ -92,6 +93,11 @@ def compare_by_cell(
                     Path(folder, manifest.wheel.name).write_bytes(published.wheel(manifest.gfx, manifest.wheel.name))
                 found += _kernels(Run(manifest.lock, manifest, Path(folder)), new)
     return found
+
+
+def _as_known_to(new: Run, old: Run) -> Run:
+    """A published manifest withholds private values. One that the new run has too has not changed."""
+    return replace(old, lock=restore_withheld(old.lock, new.lock, ()))
 
 
 def _wheels_differ(old: Manifest | None, new: Run) -> bool:
