@@ -13,7 +13,7 @@ def select_ops(plan: Any) -> None:
         return
     builders = importlib.import_module("op_builder.all_ops").ALL_OPS
     wants_all = "all" in map(str.lower, plan.request["ops"])
-    optional = [name for name in plan.request.get("optional_ops", ()) if name in builders]
+    optional = [name for name in plan.request["optional_ops"] if name in builders]
     asked = list(builders) if wants_all else optional
     unsuited = sorted(name for name in asked if not builders[name].is_compatible())
     default = [*plan.request["default_ops"], *(name for name in optional if name not in unsuited)]

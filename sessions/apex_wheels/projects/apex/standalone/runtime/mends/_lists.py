@@ -82,6 +82,8 @@ def _sort_out(
     lists: Lists,
     *more: Any,
 ) -> Any:
+    if torch.compiler.is_compiling():  # tracing this would take long, and stop at the kernel all the same
+        return torch.compiler.disable(_sort_out)(key, is_usual, upstream, chunk_size, flag, lists, *more)
     return (upstream if is_usual(lists) else _careful[key])(chunk_size, flag, lists, *more)
 
 
