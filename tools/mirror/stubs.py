@@ -17,7 +17,7 @@ HIP_NAMES = "libhip_names.so"
 _COMMON_CALLS = (
     *(f"_ZN2at4cuda{name}" for name in ("9warp_sizeEv", "26getCurrentDevicePropertiesEv", "19getDevicePropertiesEa")),
     *(f"_ZN2at4cuda{name}HandleEv" for name in ("24getCurrentCUDABlas", "26getCurrentCUDABlasLt")),
-    "_ZN2at4cuda26getCurrentCUDASparseHandleEv",
+    *(f"_ZN2at4cuda{name}Ev" for name in ("26getCurrentCUDASparseHandle", "22getCUDADeviceAllocator")),
     "_ZN3c103hip37HIPCachingAllocatorMasqueradingAsCUDA3getEv",
     "_ZN3c103hip37HIPCachingAllocatorMasqueradingAsCUDA30recordStreamMasqueradingAsCUDA"
     "ERKNS_7DataPtrENS0_27HIPStreamMasqueradingAsCUDAE",

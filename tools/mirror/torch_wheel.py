@@ -49,7 +49,8 @@ from pathlib import Path
 
 def initialize():
     torch = Path(__file__).parent
-    for library in (torch.parent / "_rocm_sdk_core/lib/libamdhip64.so.7", torch / "lib/{stubs.HIP_NAMES}"):
+    own = [torch / "lib" / name for name in {(*stubs.EMPTY, stubs.HIP_NAMES)}]
+    for library in (torch.parent / "_rocm_sdk_core/lib/libamdhip64.so.7", *own):
         if library.is_file():
             ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 """
