@@ -24,7 +24,7 @@ def test_no_route_gets_a_flag_for_a_newer_cpu_to_the_compiler(world):
     world.configure("projects.apex", cpu_flags=["-mavx512*"])
     assert "#error too new" in world.run("build", code=1).said
     world.configure("build", device_flags=["-Xarch_host", "-march=native"])
-    assert "With -march=native from the [build] table" in world.run("build", code=2).said
+    assert "With -march=native from the settings" in world.run("build", code=2).said
 
 
 def test_plain_setuptools_compiles_c_through_the_launcher_too(world):

@@ -5,7 +5,7 @@ import pytest
 
 from apex_wheels.compile.backend import idle_cache
 from apex_wheels.compile.budget import job_budget
-from apex_wheels.compile.standalone import flags, precompile
+from apex_wheels.compile.standalone import beginnings, flags
 from apex_wheels.records.manifest import CacheStats
 from tests.support.world import write_files
 
@@ -60,8 +60,8 @@ def test_a_header_is_precompiled_only_where_it_pays_and_changes_nothing(tmp_path
         extension(["c.hip"], "-O3", "-DTORCH_EXTENSION_NAME=two"),
         extension(["other.hip"], "-O3", "-ffast-math"),
     ]
-    assert list(precompile.choose_sources(extensions, ["host", "device"])) == ["a.hip", "b.hip", "c.hip"]
-    assert not precompile.choose_sources(extensions, ["host"])
+    assert list(beginnings.choose_sources(extensions, ["host", "device"])) == ["a.hip", "b.hip", "c.hip"]
+    assert not beginnings.choose_sources(extensions, ["host"])
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_precompiled_header_holds_what_all_its_files_begin_with(tmp_path, monk
     monkeypatch.chdir(tmp_path / "tree")
     extension = SimpleNamespace(sources=list(sources), extra_compile_args=[], define_macros=[])
     header = including(f"hip/hip_runtime.h ATen/ATen.h {shared}")
-    assert precompile.choose_sources([extension], ["device"]) == dict.fromkeys(sources, header)
+    assert beginnings.choose_sources([extension], ["device"]) == dict.fromkeys(sources, header)
 
 
 @pytest.mark.parametrize(

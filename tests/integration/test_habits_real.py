@@ -1,5 +1,6 @@
 """Projects with the habits of real ones, built with the real hipcc. Habits that should build share one project."""
 
+import pytest
 
 from tests.support.small_extension import BINDING, audit, build, extension, kernel, read
 from tests.support.world import commit, write_files
@@ -15,6 +16,7 @@ major, minor = torch.cuda.get_device_capability()
 options["include_dirs"] = [os.path.abspath("src")]
 options["extra_link_args"] = ["-ffast-math"]
 options["dlink"] = True
+options["libraries"] = ["cuda"]
 options["extra_compile_args"] = {"cxx": [], "nvcc": [
     f"-DCAPABILITY={major}{minor}", "-gencode", f"arch=compute_{major}{minor},code=sm_{major}{minor}", "-rdc=true",
     "--use_fast_math", "--expt-extended-lambda", "--ptxas-options=-v", "-Xcudafe", "--diag_suppress=20012", "-t", "2",
@@ -98,8 +100,9 @@ sources.append("../../common/factor.cu")
     assert kernels(mirror) == {("_Z12scale_kernelPf", "gfx942")}
 
 
-def test_a_guessed_target_stops_the_build(mirror):
-    lines = 'options["extra_compile_args"] = {"nvcc": ["--offload-arch=gfx950", "-DLARGEST_FP8=448"]}'
+@pytest.mark.parametrize("flags", [["--offload-arch=gfx950", "-DLARGEST_FP8=448"], ["-DTUNED_FOR_gfx950"]])
+def test_a_guessed_target_stops_the_build(mirror, flags):
+    lines = f'options["extra_compile_args"] = {{"nvcc": {flags}}}'
     said = build(mirror, extension(lines), code=1)
     assert "compiles for gfx950, but this cell is for gfx942" in said
 

@@ -1,27 +1,22 @@
 """Recipes on real sources: PyTorch's own hipify, DeepSpeed with the real hipcc, and ROCm's own FindHIP."""
 
 import json
-import re
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
 from tests.support.stack import Stack, cmake_lists
-from tests.support.world import CELL, REPOSITORY, commit, write_files
+from tests.support.world import CELL, commit, write_files
 from tools.mirror import debian
 from tools.mirror.build import DEFAULT_ROOT
 from tools.mirror.cache import cache_dir
-from tools.mirror.downloads import download
 from tools.mirror.origins import git, write_origin
 
-DEEPSPEED = ("deepspeed", "deepspeed-0.19.8.tar.gz", "9e491abd0827ea5c389dd702e15e11e13d83d904bac4a20d6c2a4cb37207a9af")
 PYTORCH = ("pytorch", "trixie", "099a9601bc40d67656e75735c44abedb0fbe92d08817852ab7472eebb7e6ddff")
 WITH_FIND_HIP = """\
 list(APPEND CMAKE_MODULE_PATH $ENV{ROCM_PATH}/lib/cmake/hip)
 set(HIP_ROOT_DIR $ENV{ROCM_PATH})
-set(HIP_HIPCONFIG_EXECUTABLE ${CMAKE_SOURCE_DIR}/hipconfig CACHE FILEPATH "")
 find_package(HIP REQUIRED MODULE)
 list(TRANSFORM TARGETS PREPEND --offload-arch=)
 set(HIP_HIPCC_FLAGS ${TARGETS} -fPIC)
@@ -30,10 +25,6 @@ hip_prepare_target_commands(torch_hip OBJ objects sources aten/kernel.hip SHARED
 add_library(torch_hip SHARED ${objects})
 set_target_properties(torch_hip PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(torch_hip $ENV{ROCM_PATH}/lib/libamdhip64.so)
-"""
-HIPCONFIG = """\
-#!/bin/sh
-case $1 in --version) echo 7.2.0;; --platform) echo amd;; --compiler) echo clang;; --runtime) echo rocclr;; esac
 """
 
 
@@ -72,22 +63,13 @@ def test_pytorch_is_converted_as_its_script_does_by_hand(world, tmp_path):
     assert (kinds.count("M"), kinds.count("A")) == (96, 594)
 
 
-def test_the_documented_deepspeed_recipe_is_built_audited_and_staged(mirror, tmp_path):
-    example = re.search(
-        r"```toml\n(\[projects\.deepspeed\].*?)```", (REPOSITORY / "docs/how-to/other-projects.md").read_text(), re.S
-    )[1]
-    recipe = tomllib.loads(example)["projects"]["deepspeed"]
-    origin = origin_of(download(*DEEPSPEED), recipe["ref"], DEEPSPEED[2])
-    settings = tmp_path / "apex-wheels.toml"
-    settings.write_text(f"{Path(mirror.env['APEX_WHEELS_CONFIG']).read_text()}\n{example}")
-    redirect = {"GIT_CONFIG_KEY_0": f"url.{origin.as_uri()}.insteadOf", "GIT_CONFIG_VALUE_0": recipe["origin"]}
-    mirror.env |= {"APEX_WHEELS_CONFIG": str(settings), "GIT_CONFIG_COUNT": "1", **redirect}
-
+def test_the_deepspeed_recipe_is_built_audited_and_staged(mirror):
     (built,) = mirror.json("build", "--project", "deepspeed", "--gfx", "gfx94X-dcgpu")
     wheel = Path(built["wheel"])
     audit = json.loads(wheel.with_name("audit.json").read_text())
     (library,) = audit["libraries"]
     assert library["path"].startswith("deepspeed/ops/adam/fused_adam_op.") and library["targets"] == ["gfx942"]
+    assert "deepspeed" in audit["imported"], audit["not_checked"]
     declared = {}
     exec(zipfile.ZipFile(wheel).read("deepspeed/git_version_info_installed.py"), declared)
     assert declared["version"] == wheel.name.split("-")[1]
@@ -100,12 +82,9 @@ def test_the_documented_deepspeed_recipe_is_built_audited_and_staged(mirror, tmp
 
 
 def test_device_code_under_rocms_findhip_goes_through_the_cache(mirror):
-    """The mirror has no hipconfig, so the tree brings a stand-in. FindHIP, hipcc and ccache are real."""
     stack = Stack(mirror)
     kernel = "#include <hip/hip_runtime.h>\n__global__ void fill(int* out) { *out = 7; }\n"
-    commit(
-        mirror.pytorch, {"CMakeLists.txt": cmake_lists(WITH_FIND_HIP), "hipconfig": HIPCONFIG, "aten/kernel.cu": kernel}
-    )
+    commit(mirror.pytorch, {"CMakeLists.txt": cmake_lists(WITH_FIND_HIP), "aten/kernel.cu": kernel})
     del mirror.env["APEX_WHEELS_CONFIG"]
     mirror.configure("compiler", cache="ccache")
     mirror.configure("projects.pytorch", triton_origin="")

@@ -3,11 +3,14 @@
 import functools
 import http.server
 import json
+import os
+import re
 import threading
 import zipfile
 
 import pytest
 
+from apex_wheels.records.needs import metadata_in
 from tests.support import binaries
 from tests.support.extension import FILES, SETUP, with_setup, write_sdist
 from tests.support.gpu_world import make_testable
@@ -149,3 +152,59 @@ def test_the_projects_metadata_outranks_a_stray_version_file(world, call):
     built = manifest(world)
     assert built["wheel"]["version"].startswith("2.1.2+") and built["sources"]["tiny_ext"]["chosen_by"] == "user"
     assert [name.partition(".")[0] for name in built["ops"]["gpu_libraries"]] == ["tiny_ext/_C"]
+
+
+PURE = {
+    "setup.py": "from setuptools import setup\n"
+    "setup(name='tiny', version='1.0', packages=['tiny'], install_requires=['torch>=2'], package_data={'': ['*.cu']})",
+    "tiny/__init__.py": "import torch\n",
+    "tiny/compiled_on_first_use.cu": "",
+}
+
+
+def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_its_kernels(world, call):
+    write_files(world.home / "tiny", PURE)
+    call("build", "--project", "./tiny")
+    (wheel,) = (world.result() / "tiny").glob("*-py3-none-any.whl")
+    assert re.findall(rb"Requires-Dist: (.*)", metadata_in(wheel)) == [b"torch>=2"]
+
+    write_files(world.home / "tiny", {"csrc/kernel.cu": ""})
+    assert "GPU sources such as csrc/kernel.cu" in call("build", "--project", "./tiny", code=1)
+
+
+def test_a_torch_that_only_the_build_names_is_not_overwritten(world, call):
+    setup = SETUP.replace("cmdclass=commands", "cmdclass=commands, install_requires=[f'torch>={1 + 1}.{2 * 5}']")
+    write_files(world.home / "tiny", FILES | {"setup.py": setup})
+    assert "requires torch>=2.10, and this cell has torch 2.9.1" in call("build", "--project", "./tiny", code=1)
+
+
+def test_a_missing_program_or_header_gets_the_hint_that_fits(world, call):
+    write_files(world.root / "bin", {"protoc": "#!/bin/sh\n"})
+    path = {"PATH": f"{world.root / 'bin'}:{os.environ['PATH']}"}
+    files = with_setup("import subprocess; subprocess.run(['protoc'])")
+    write_files(world.home / "tiny", files | {"csrc/module.cpp": "#include <lib/far.h>\n", "vendor/lib/far.h": ""})
+    assert "does not see this machine's protoc" in call("build", "--project", "./tiny", code=1, env=path)
+    recipe = call.json("recipe", "./tiny")["projects"]["tiny_ext"]
+    world.configure("projects.tiny_ext", **recipe, programs=["proto*"])
+    assert 'Add "-Ivendor/" to host_flags' in call("build", "--project", "tiny_ext", code=1, env=path)
+    world.configure("projects.tiny_ext", host_flags=["-Ivendor/"])
+    call("build", "--project", "tiny_ext", env=path)
+
+
+def test_an_extension_that_links_to_another_waits_for_it_and_finds_it_when_installed(world, call):
+    more = """
+from setuptools import Extension
+BuildExtension.get_ext_filename = lambda _, name: name.replace(".", "/") + ".so"
+extensions[0].sources.append("csrc/user.cpp")
+extensions[0].extra_link_args += ["-Lbuilt/tiny_ext", "-lcore"]
+extensions.insert(0, Extension("tiny_ext.libcore", ["csrc/core.cpp"]))
+"""
+    files = with_setup(more) | {
+        "setup.cfg": "[build]\nbuild_lib = built\n",
+        "csrc/core.cpp": "int core() { return 1; }\n",
+        "csrc/user.cpp": "int core();\nint user() { return core(); }\n",
+    }
+    write_files(world.home / "tiny", files)
+    call("build", "--project", "./tiny")
+    libraries = json.loads((result(world) / "audit.json").read_text())["libraries"]
+    assert "libcore.so" in libraries[0]["needed"] and libraries[0]["runpath"] == ["$ORIGIN"]

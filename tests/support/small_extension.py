@@ -51,7 +51,7 @@ def build(world, files, *flags, code=0, env=None, folder="", **recipe):
     project = f"sample/{folder}" if folder else "./sample"
     if "APEX_WHEELS_CONFIG" in world.env:  # the mirror, to which the small world's settings do not apply
         world.settings = {}
-        world.configure("compiler", jobs=8)  # these files are small, and need not queue behind other builds
+        world.configure("projects")
     if recipe:
         world.configure("projects.sample", **world.json("recipe", project)["projects"]["sample"] | recipe)
         project = "sample"

@@ -9,6 +9,7 @@ from apex_wheels.audit import portability
 from apex_wheels.audit.archive import Archive, open_wheel
 from apex_wheels.audit.binaries import Binary
 from apex_wheels.audit.contents import content_problems
+from apex_wheels.audit.kernels import empty_kernel_problems
 from apex_wheels.audit.metadata import check_metadata
 from apex_wheels.audit.ops import check_ops
 from apex_wheels.audit.report import AuditReport, Expectation, FileSize, Kind, Library, Size
@@ -46,6 +47,9 @@ def audit_wheel(wheel: Path, expect: Expectation | None = None) -> AuditReport:
         findings.problems += portability.library_problems(binary, needs, toolchain, from_host)
         _check_cpu(binary, bool(allowed and allowed.cpu_flags), findings)
         _check_kernels(binary, findings)
+        findings.problems += empty_kernel_problems(binary, allowed.empty_kernels if allowed else ())
+    if toolchain:
+        findings.problems += portability.package_problems(identity.requires, toolchain)
     findings.problems += portability.tag_problems(identity.platforms, needs)
     if expect:
         findings.problems += portability.floor_problems(needs, expect)

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.message import Message
 from email.parser import HeaderParser
 
@@ -27,6 +27,7 @@ class Identity:
     version: str = ""
     tags: frozenset[Tag] = frozenset()
     build: str = ""
+    requires: tuple[str, ...] = ()  # the normalised names of what is installed with it on Linux, without extras
 
     @property
     def platforms(self) -> tuple[str, ...]:
@@ -49,8 +50,10 @@ def check_metadata(archive: Archive, requires_torch: str | None, findings: Findi
     if identity.name:
         problems += _identity_problems(identity, folder, metadata, wheel)
     problems += _record_problems(archive, folder)
-    problems += _requirement_problems(_values(metadata, "Requires-Dist"), requires_torch)
-    return identity
+    requirements = _requirements(_values(metadata, "Requires-Dist"), problems)
+    if requires_torch is not None:
+        problems += _torch_problems(requirements, requires_torch)
+    return replace(identity, requires=tuple(canonicalize_name(each.name) for each in requirements if _binds(each)))
 
 
 def _from_file_name(file_name: str, problems: list[str]) -> Identity:
@@ -155,22 +158,35 @@ def _record_problems(archive: Archive, folder: str) -> list[str]:
     return [f"RECORD {fault}: {listing(names)}." for fault, names in faults.items() if names]
 
 
-def _requirement_problems(lines: list[str], torch: str | None) -> list[str]:
+def _requirements(lines: list[str], problems: list[str]) -> list[Requirement]:
     requirements, invalid = [], []
     for line in lines:
         try:
             requirements.append(Requirement(line))
         except (InvalidRequirement, RecursionError):
             invalid.append(line)
-    problems = [f"pip cannot read these lines of Requires-Dist: {listing(invalid)}."] if invalid else []
-    if torch is not None:
-        named = [entry for entry in requirements if canonicalize_name(entry.name) == "torch"]
-        binding = [entry for entry in named if entry.marker is None]
-        pinned = any(
-            clause.operator in ("==", "===") and _same_version(clause.version, torch)
-            for entry in binding
-            for clause in entry.specifier
-        )
-        if not pinned or not all(entry.specifier.contains(torch, prereleases=True) for entry in binding):
-            problems.append(f"Requires-Dist must pin torch=={torch}; it has {listing(map(str, named))}.")
-    return problems
+    if invalid:
+        problems.append(f"pip cannot read these lines of Requires-Dist: {listing(invalid)}.")
+    return requirements
+
+
+def _binds(requirement: Requirement) -> bool:
+    """For some Python. A marker that cannot be evaluated is taken to hold."""
+    pythons = ({"python_version": f"3.{minor}", "python_full_version": f"3.{minor}.0"} for minor in range(9, 20))
+    try:
+        return not requirement.marker or any(requirement.marker.evaluate(python | {"extra": ""}) for python in pythons)
+    except (ValueError, KeyError, RecursionError):
+        return True
+
+
+def _torch_problems(requirements: list[Requirement], torch: str) -> list[str]:
+    named = [entry for entry in requirements if canonicalize_name(entry.name) == "torch"]
+    binding = [entry for entry in named if entry.marker is None]
+    pinned = any(
+        clause.operator in ("==", "===") and _same_version(clause.version, torch)
+        for entry in binding
+        for clause in entry.specifier
+    )
+    if pinned and all(entry.specifier.contains(torch, prereleases=True) for entry in binding):
+        return []
+    return [f"Requires-Dist must pin torch=={torch}; it has {listing(map(str, named))}."]

@@ -139,6 +139,18 @@ def library_problems(
     return problems
 
 
+def package_problems(required: Sequence[str], toolchain: Toolchain) -> list[str]:
+    problems = []
+    for other in TOOLCHAINS:
+        foreign = [name for name in required if other != toolchain and re.fullmatch(other.code.packages, name)]
+        if foreign:
+            problems.append(
+                f"The wheel is for {toolchain.title}, but requires {other.vendor}'s {listing(foreign)}. If the project "
+                "works without, name each in the recipe's `drop_requirements`."
+            )
+    return problems
+
+
 def tag_problems(platforms: Iterable[str], needs: Needs) -> list[str]:
     problems = []
     aliases = {alias: policy.glibc for policy in manylinux_policies() for alias in policy.aliases}

@@ -26,6 +26,7 @@ class Expectation(Model):
     required_libraries: tuple[str, ...] = ()
     partial_targets: bool = False
     cpu_flags: tuple[str, ...] = ()
+    empty_kernels: tuple[str, ...] = ()
 
 
 class Library(Model):
@@ -75,3 +76,4 @@ class AuditReport(Stored):
     needed: dict[str, str]  # each needed library, and who supplies it
     libraries: tuple[Library, ...]
     size: Size
+    imported: tuple[str, ...] = ()  # the modules that a fresh process imported from the installed wheel

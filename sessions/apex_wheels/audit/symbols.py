@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from apex_wheels.audit.binaries import Binary
+from apex_wheels.audit.kernels import plain_name
 from apex_wheels.audit.policy import is_system, provider_of
 from apex_wheels.system.elf import Elf
 from apex_wheels.system.findings import Findings, listing
@@ -73,7 +74,7 @@ class Resolver:
         if missing := wanted - unknown:
             findings.problems.append(
                 f"{binary.path} would fail to load: neither this torch nor its other libraries define "
-                f"{listing(missing)} (c++filt decodes the names)."
+                f"{listing(map(_shown, missing))}."
             )
             return "missing"
         return "not checked" if unknown else "resolved"
@@ -126,6 +127,10 @@ class Resolver:
             if folder.is_absolute() and folder not in self._dirs:
                 self._dirs.append(folder)
         return _Loaded(linkage.needed, exports)
+
+
+def _shown(symbol: str) -> str:
+    return symbol if plain_name(symbol) == symbol else f"{plain_name(symbol)} ({symbol})"
 
 
 def _belongs_to_torch(soname: str) -> bool:

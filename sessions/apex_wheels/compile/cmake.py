@@ -48,6 +48,7 @@ def cmake_environment(launcher: Launcher) -> dict[str, str]:
         **{name: value for name, value in os.environ.items() if name.lower() in _NETWORK_VARIABLES},
         **dict.fromkeys(_LAUNCHER_VARIABLES, str(launcher.entry("launch", "cmake"))),
         "CMAKE_BUILD_PARALLEL_LEVEL": str(launcher.jobs),
+        "SKBUILD_BUILD_DIR": str(scratch / "build"),  # a temporary folder would differ in each build
         "CXX": str(host.program),
         **({"CC": str(host.c_compiler)} if host.c_compiler else {}),
     }

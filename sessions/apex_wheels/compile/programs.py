@@ -102,4 +102,4 @@ def _pretend_cuda(scratch: Path, hipcc: str) -> dict[str, str]:
     home.mkdir()
     nvcc = write_script(home / "bin" / "nvcc", _NVCC.format(version=_PRETENDED_CUDA, hipcc=shlex.quote(hipcc)))
     (scratch / STAND_INS / "nvcc").symlink_to(nvcc)
-    return {"CUDA_HOME": str(home)}
+    return {"CUDA_HOME": str(home), "TORCH_CUDA_ARCH_LIST": "8.0"}  # the flags that follow from it are dropped

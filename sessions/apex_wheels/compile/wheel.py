@@ -11,12 +11,14 @@ import zipfile
 from email.message import Message
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from apex_wheels.compile.cmake import project_folder
 from apex_wheels.compile.launching import EPOCH
-from apex_wheels.compile.linked import refuse_ready_made
+from apex_wheels.compile.linked import refuse_ready_made, switch_advice
+from apex_wheels.compile.loadable import import_torch_first, mend_search_paths
+from apex_wheels.compile.requirements import wheel_requirements
 from apex_wheels.compile.sbom import add_sbom
 from apex_wheels.compile.tools import Tools
 from apex_wheels.plan.job import Job
@@ -24,9 +26,13 @@ from apex_wheels.projects.base import UnpackedWheel
 from apex_wheels.records.manifest import Manifest, Ops
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
-from apex_wheels.system.libraries import host_libraries, patchelf_program
+from apex_wheels.system.libraries import host_libraries
 
 DEBUG_ARCHIVE = "debug-info.tar.gz"
+_NOT_FOR_THE_WHEEL = {"test", "tests", "example", "examples", "benchmarks", "docs", "third_party"}
+_USES_SETUPTOOLS = re.compile(
+    rb"^\s*(from|import) +(setuptools|distutils|pkg_resources|torch\.utils(\.| +import +)cpp_extension)", re.MULTILINE
+)
 _HEADERS = email.policy.default.clone(utf8=True, max_line_length=0, refold_source="none")
 
 
@@ -38,8 +44,11 @@ def unpack(job: Job, tools: Tools, wheel: Path, folder: Path, results: Path, log
             path.chmod(0o755 if member.is_dir() or member.external_attr >> 16 & 0o100 else 0o644)
     refuse_ready_made(job, folder)
     libraries = list(host_libraries(folder))
-    for library in libraries:
-        _keep_relative_search_paths(library, log)
+    mend_search_paths(libraries, log)
+    if not (job.recipe.jit_loader or job.project.provides_torch):  # apex's runtime sees to it
+        import_torch_first(folder, libraries)
+    if _is_pure(job, folder):
+        _refuse_if_kernels_were_skipped(job, folder)
     if job.lock.build.debug_info:
         with tarfile.open(results / DEBUG_ARCHIVE, "w:gz", compresslevel=1) as debug_archive:
             for library in libraries:
@@ -65,7 +74,8 @@ def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Man
         mends=job.recipe.mends,
     )
     mends = job.project.finish_wheel(unpacked) or {}
-    add_sbom(folder, manifest, version)
+    if not _is_pure(job, folder):  # every cell then gives the same bytes, as it gives the same name
+        add_sbom(folder, manifest, version)
     return mends
 
 
@@ -75,21 +85,24 @@ def pack(job: Job, folder: Path, version: Version, ops: Ops, platform_tag: str, 
     if canonicalize_name(str(metadata["Name"])) != canonicalize_name(job.recipe.distribution):
         raise StageFailed(f"The tree built a wheel of {metadata['Name']}, not of {job.recipe.distribution}.")
     metadata.replace_header("Version", str(version))
-    for line in job.torch.wheel_requirements(job.family.chips):
-        _require(metadata, line)
-    if ops.style == "jit":  # its loader imports distutils, which left Python in 3.12
-        _require(metadata, "setuptools", replace=False)
+    is_pure = _is_pure(job, folder)
+    declared = [str(line) for line in metadata.get_all("Requires-Dist", [])]
+    uses_setuptools = ops.style == "jit" or any(_USES_SETUPTOOLS.search(f.read_bytes()) for f in folder.rglob("*.py"))
+    del metadata["Requires-Dist"]
+    for line in wheel_requirements(job, declared, is_pure=is_pure, uses_setuptools=uses_setuptools):
+        metadata["Requires-Dist"] = line
     if ops.style == "jit" and not ops.prebuilt:
         summary = f"JIT-only build: compiles its kernels on first use. {metadata['Summary'] or ''}"
         del metadata["Summary"]
         metadata["Summary"] = summary.strip()
     _write_headers(dist_info / "METADATA", metadata)
 
-    tags = _read_headers(dist_info / "WHEEL")
-    python = f"cp{job.cell.python.replace('.', '')}"
-    del tags["Tag"]
-    tags["Tag"] = f"{python}-{python}-{platform_tag}"
-    _write_headers(dist_info / "WHEEL", tags)
+    if not is_pure:
+        tags = _read_headers(dist_info / "WHEEL")
+        python = f"cp{job.cell.python.replace('.', '')}"
+        del tags["Tag"]
+        tags["Tag"] = f"{python}-{python}-{platform_tag}"
+        _write_headers(dist_info / "WHEEL", tags)
 
     stem = f"{canonicalize_name(job.recipe.distribution).replace('-', '_')}-{version}"
     for special in (dist_info, *folder.glob("*.data")):
@@ -109,23 +122,26 @@ def native_platform_tag() -> str:
     return re.sub(r"[-.]", "_", sysconfig.get_platform())
 
 
-def _keep_relative_search_paths(library: Path, log: Path) -> None:
-    """The launcher drops the usual spellings at link time; this catches the rest."""
-    patchelf = patchelf_program()
-    paths = process.run([patchelf, "--print-rpath", library], log=log, check=False).stdout.strip()  # may be static
-    relative = ":".join(path for path in paths.split(":") if path.startswith(("$ORIGIN", "${ORIGIN}")))
-    if relative != paths:
-        process.run([patchelf, *(["--set-rpath", relative] if relative else ["--remove-rpath"]), library], log=log)
+def _is_pure(job: Job, folder: Path) -> bool:
+    """Whether the project made a wheel for any platform, and that is true."""
+    if job.recipe.ops or job.project.provides_torch:
+        return False
+    (dist_info,) = folder.glob("*.dist-info")
+    tags = _read_headers(dist_info / "WHEEL").get_all("Tag", [])
+    return all(str(tag).endswith("-any") for tag in tags) and not any(host_libraries(folder))
 
 
-def _require(metadata: Message, line: str, *, replace: bool = True) -> None:
-    name = Requirement(line).name
-    lines = [str(existing) for existing in metadata.get_all("Requires-Dist", [])]
-    others = [text for text in lines if canonicalize_name(Requirement(text).name) != name or "extra ==" in text]
-    if replace or others == lines:
-        del metadata["Requires-Dist"]
-        for requirement in (*others, line):
-            metadata["Requires-Dist"] = requirement
+def _refuse_if_kernels_were_skipped(job: Job, folder: Path) -> None:
+    """A pure wheel may ship GPU sources, to compile them when they are first used."""
+    tree = folder.with_name("tree")
+    project, shipped = project_folder(job.recipe, tree), {path.name for path in folder.rglob("*")}
+    sources = [path.relative_to(project) for path in sorted(project.rglob("*")) if path.suffix in (".cu", ".hip")]
+    skipped = [path for path in sources if path.name not in shipped and _NOT_FOR_THE_WHEEL.isdisjoint(path.parts)]
+    if skipped and job.recipe.required_gpu_code:
+        raise StageFailed(
+            f"The project has GPU sources such as {skipped[0]}, but it made a pure-Python wheel without them.",
+            f"{switch_advice(job, tree)}If that is meant, set `gpu_libraries = []` under [projects.{job.project}].",
+        )
 
 
 def _read_headers(path: Path) -> Message:

@@ -14,6 +14,7 @@ from apex_wheels.system.interpreters import Interpreter
 from apex_wheels.system.workspace import exclusive, fingerprint, sha256_of, write_atomic
 
 _SCRIPT = Path(__file__).with_name("standalone") / "run_hipify.py"
+_LINK_MODE = "120000"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Conversion:
 def convert(job: Job, tree: Path, sources: dict[str, str], python: Interpreter, log: Path | None) -> Conversion:
     assert python.torch is not None
     scripts = [_SCRIPT, _SCRIPT.parents[1] / "leftovers.py", *(python.torch.folder / "utils" / "hipify").glob("*.py")]
-    files = git(tree, "ls-files", "--stage", "--", ":!*.py", ":!*.md")
+    files = git(tree, "ls-files", "--stage", "-z")
+    links = [tree / row.partition("\t")[2] for row in files.split("\0") if row.startswith(_LINK_MODE)]
+    sees_everything = all(link.resolve().is_relative_to(tree.resolve()) for link in links)
     key = fingerprint(sorted(map(sha256_of, scripts)), files)
     kept = job.workspace.cache / "hipified" / fingerprint(job.project.name, job.cell.torch)
     with exclusive(kept, quietly=True):
@@ -35,7 +38,7 @@ def convert(job: Job, tree: Path, sources: dict[str, str], python: Interpreter, 
             conversion = Conversion(**json.loads(kept.read_bytes()))
         except (OSError, ValueError, TypeError):
             conversion = None
-        if conversion and conversion.of == key:
+        if conversion and conversion.of == key and sees_everything:
             for name, text in conversion.texts.items():
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 (tree / name).write_bytes(os.fsencode(text))

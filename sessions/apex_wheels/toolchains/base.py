@@ -58,14 +58,6 @@ class DeviceCompiler:
 
 
 @dataclass(frozen=True)
-class Bundler:
-    """How a compiler joins the GPU code of one file's targets."""
-
-    command: list[str]  # without its inputs and output
-    targets: list[str]  # in the order of the inputs
-
-
-@dataclass(frozen=True)
 class CmakeRequest:
     sdk: Path
     targets: Sequence[str]
@@ -153,10 +145,6 @@ class Toolchain(abc.ABC):
     def clangd_flags(self, sdk: Sdk, targets: Sequence[str]) -> list[str]:
         """What makes clangd read a file as this vendor's GPU code."""
         return []
-
-    def bundler(self, sdk: Sdk, flags: Sequence[str]) -> Bundler | None:
-        """None unless the compiler's passes can be run one by one."""
-        return None
 
     def link_sdk(self, home: Path, link: Path) -> None:
         """Make the SDK appear at `link`, laid out as projects expect it."""

@@ -36,6 +36,7 @@ class CudaCode(GpuCode):
             r"_*(cu|nv|nccl).*",
         ),
     )
+    packages = r"(nvidia|cuda|tensorrt)(-.*)?|pycuda|pynvml|.*-(cu|cuda)1\d+x?"
     library_folders = ("lib", "lib64")
     headers = (
         r"(cuda|cub|thrust|cooperative_groups)/.*",

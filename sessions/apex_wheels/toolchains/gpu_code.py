@@ -41,6 +41,7 @@ class Bundle:
     compressed: bool
     kernels: tuple[Kernel, ...] = ()
     kernels_listed: bool = False  # for all of its targets
+    empty_kernels: tuple[Kernel, ...] = ()  # those with no instruction that reads, computes or writes
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class GpuCode(abc.ABC):
     providers: tuple[Provider, ...]
     library_folders: tuple[str, ...]  # of the SDK
     headers: tuple[str, ...]  # patterns for the SDK's own
+    packages: str = "(?!)"  # a pattern for the normalised names of Python packages that serve only these GPUs
     borrowed_names: tuple[str, ...] = ()  # words that ports to other GPUs keep in the names of their files
     figures_advice = ""  # where to get the kernels' figures, if `tuned_kernels` cannot read them
 

@@ -3,10 +3,8 @@
 import logging
 import os
 import re
-import shlex
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -17,7 +15,6 @@ from apex_wheels.system.interpreters import Interpreter, Torch
 from apex_wheels.system.scripts import write_script
 from apex_wheels.system.versions import major_minor, parse_version, rocm_of
 from apex_wheels.toolchains.base import (
-    Bundler,
     CmakeRequest,
     CmakeSetup,
     CompileRequest,
@@ -27,6 +24,7 @@ from apex_wheels.toolchains.base import (
     Toolchain,
 )
 from apex_wheels.toolchains.rocm_code import RocmCode
+from apex_wheels.toolchains.rocm_porting import porting_advice
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +97,7 @@ class Rocm(Toolchain):
                 f"{home} lacks bin/hipcc or the HIP headers.",
                 "Install `rocm[devel]` or ROCm's development packages, or set ROCM_HOME. amdclang++ can replace hipcc.",
             )
-        said = self._ask(home, ["--version"], log, check=True).stdout
+        said = self._ask_version(home, log)
         hip = re.search(r"HIP version: *(\S+)", said)
         if not hip:
             raise StageFailed(f"{hipcc} names no HIP version: {said[:200]}", "Set ROCM_HOME to a working ROCm.")
@@ -119,26 +117,11 @@ class Rocm(Toolchain):
         recorded = {"rocm": rocm, "hip": torch.hip if torch else hip[1]}
         return Sdk(home, rocm, hipcc, description, recorded, bool(locked_version) or "_rocm_sdk_devel" in home.parts)
 
-    def _ask(self, home: Path, arguments: list[str], log: Path | None, *, check: bool) -> process.Result:
+    def _ask_version(self, home: Path, log: Path | None) -> str:
         with tempfile.TemporaryDirectory() as scratch:  # hipcc cannot run from a path with a space
             self.link_sdk(home, link := Path(scratch, "sdk"))
             env = {**os.environ, **self.sdk_variables(link), "HIP_PLATFORM": "amd", "HIPCC_COMPILE_FLAGS_APPEND": ""}
-            Path(scratch, "empty.hip").touch()
-            answer = process.run([link / "bin" / "hipcc", *arguments], cwd=Path(scratch), env=env, log=log, check=check)
-        return replace(answer, stderr=answer.stderr.replace(str(link), str(home)))
-
-    def bundler(self, sdk: Sdk, flags: Sequence[str]) -> Bundler | None:
-        """Taken from the steps that the compiler lists, if they are the usual ones."""
-        offloading = [flag for flag in flags if flag.startswith("--offload-")]
-        said = self._ask(sdk.home, ["-###", "-c", "empty.hip", *offloading], None, check=False).stderr
-        steps = [shlex.split(line) for line in said.splitlines() if line.startswith(' "')]
-        if len(steps) < 2 or "clang-offload-bundler" not in steps[-2][0] or "-fcuda-include-gpubinary" not in steps[-1]:
-            return None
-        command = [word for word in steps[-2] if word == "-input=/dev/null" or not re.match("-(in|out)put=", word)]
-        ours = {frozenset(name.split(":")): name for name in re.findall(r"--offload-arch=(\S+)", " ".join(offloading))}
-        listed = re.findall(r"amdhsa--?(gfx[^,\s]+)", " ".join(command))  # with their features in clang's order
-        targets = [name for each in listed if (name := ours.get(frozenset(each.split(":"))))]
-        return Bundler(command, targets) if "-input=/dev/null" in command and len(targets) == len(ours) else None
+            return process.run([link / "bin" / "hipcc", "--version"], env=env, log=log).stdout
 
     def sdk_variables(self, home: Path) -> dict[str, str]:
         variables = {"ROCM_HOME": str(home), "ROCM_PATH": str(home), "CMAKE_PREFIX_PATH": str(home / "lib" / "cmake")}
@@ -174,6 +157,9 @@ class Rocm(Toolchain):
 
     def clangd_flags(self, sdk: Sdk, targets: Sequence[str]) -> list[str]:
         return ["-xhip", f"--rocm-path={sdk.home}", f"--offload-arch={targets[0]}", "--cuda-host-only", "-nogpulib"]
+
+    def porting_advice(self, error: str) -> str:
+        return porting_advice(error)
 
     def for_cmake(self, request: CmakeRequest) -> CmakeSetup:
         hipcc = str(request.through_launcher())  # ROCm's FindHIP calls it from commands that no launcher reaches

@@ -36,6 +36,8 @@ _PROCESSOR = re.compile(r"-((?:gfx\d|sm_\d|amdgcnspirv).*)")
 _METADATA_NOTE = 32
 _METADATA_KEYS = 16
 _KERNEL_BYTES = 2**18  # of metadata; a kernel takes about 1 kB
+_EMPTY_BYTES = 64
+_FLOW_CONTROL = re.compile(rb"(..[\x80-\xff]\xbf)+", re.DOTALL)  # the encoding SOPP, in every generation
 _CORRUPT = "a code object's metadata is corrupt"
 _LLVM_FOLDERS = ("lib/llvm/bin", "llvm/bin", "bin")
 # The heading, and each line's address and encoding, which would make all lines differ between two builds.
@@ -66,6 +68,7 @@ class RocmCode(GpuCode):
             r"_*(hip|roc|hsa_|amd|miopen|nccl).*|_Z[A-Z]*\d+(hip|roc).*",
         ),
     )
+    packages = r"rocm(-.*)?|amdsmi|amd-(torch|aiter).*|hip-python.*|.*-rocm(-[-0-9]+)?"
     library_folders = ("lib", "lib64", "lib/host-math/lib", "lib/rocm_sysdeps/lib", "lib/llvm/lib")
     headers = (
         r"(hip\w*|roc\w*|rccl|miopen|hsa)/.*|rccl\.h",
@@ -117,18 +120,23 @@ class RocmCode(GpuCode):
         return (32,) if re.match(r"gfx12-?5", target) else (32, 64)
 
     def _bundle(self, content: Window, entries: _Entries, budget: Budget, *, compressed: bool) -> Bundle:
-        kernels, listed = [], True
+        kernels, empty, listed = [], [], True
         for target, start, size in entries:
             try:
-                for facts in _metadata(content.part(start, size, "a code object")):
+                code = content.part(start, size, "a code object")
+                empty_names = _empty_functions(Elf(code))
+                for facts in _metadata(code):
                     kernel = _kernel(facts, self.canonical(target))
                     if not budget.may_list(kernel.name):
                         listed = False
                         break
                     kernels.append(kernel)
+                    if kernel.name in empty_names:
+                        empty.append(kernel)
             except Malformed:  # SPIR-V, bitcode, or a bundle of which only the start was unpacked
                 listed = False
-        return Bundle(frozenset(self.canonical(target) for target, _, _ in entries), compressed, tuple(kernels), listed)
+        targets = frozenset(self.canonical(target) for target, _, _ in entries)
+        return Bundle(targets, compressed, tuple(kernels), listed, tuple(empty))
 
 
 def _opened_bundles(section: Window, budget: Budget) -> Iterator[tuple[Window, _Entries, bool]]:
@@ -204,6 +212,18 @@ def _decompress(rest: Window, copy: IO[bytes], budget: Budget) -> tuple[int, int
     if stream.eof and (produced != size or checksum.digest()[:8] != digest):
         raise Malformed(f"{what} does not match its checksum")
     return size, total[0] if total else header_size + consumed - len(stream.unused_data)
+
+
+def _empty_functions(code: Elf) -> set[str]:
+    """Those with nothing but instructions that end, wait, trap or branch."""
+    text = next((section for section in code.sections if section.name == ".text"), None)
+    empty = set()
+    for symbol in code.definitions():
+        if text and symbol.size <= _EMPTY_BYTES and 0 <= symbol.address - text.address < text.content.size:
+            content = text.content.peek(symbol.address - text.address, symbol.size)
+            if _FLOW_CONTROL.fullmatch(content):
+                empty.add(symbol.name)
+    return empty
 
 
 def _metadata(code: Window) -> Iterator[dict[str, Any]]:

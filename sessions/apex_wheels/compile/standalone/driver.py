@@ -17,13 +17,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING or __package__:
-    from . import kernel_search, launcher, precompile, search_path, system
+    from . import kernel_search, launcher, precompile
 else:
     import kernel_search
     import launcher
     import precompile
-    import search_path
-    import system
 
 Request = dict[str, Any]
 
@@ -94,10 +92,7 @@ def tell_launcher(request: Request, extensions: list[Any]) -> None:
     for extension in seen_from_root:
         extension.sources = [os.path.relpath(source, request["tree"]) for source in extension.sources]
     os.chdir(request["tree"])
-    about = {
-        "headers": system.digest(search_path.headers_in_tree()),
-        "precompiled": precompile.choose_sources(seen_from_root, request["may_precompile"]),
-    }
+    about = {"precompiled": precompile.choose_sources(seen_from_root, request["may_precompile"])}
     os.chdir(project)
     Path(request["scratch"], launcher.ABOUT_SOURCES).write_text(json.dumps(about), encoding="utf-8")
 
@@ -113,6 +108,17 @@ def stop_if_in_vain(plan: Plan, distribution: Any) -> None:
     if plan.request["needs_gpu_code"] and extensions and all_for_cpu:
         plan.declare(no_gpu_source=True)
         sys.exit("No extension has a source file for the GPU.")
+
+
+def link_to_each_other(extensions: list[Any]) -> bool:
+    """Then they are built one after another, in the project's order."""
+    names = {op_name(extension) for extension in extensions}
+    for extension in extensions:
+        for word in (*extension.libraries, *extension.extra_objects, *extension.extra_link_args):
+            stem = re.split(r"[/:]", str(word))[-1].removeprefix("-l").partition(".")[0]
+            if {stem, f"lib{stem}"} & (names - {op_name(extension)}):
+                return True
+    return False
 
 
 def take_over_setuptools(plan: Plan) -> None:
@@ -142,8 +148,10 @@ def take_over_setuptools(plan: Plan) -> None:
         with_kernels = [each.name for each in command.extensions if op_name(each) not in plan.facts["host_only"]]
         plan.declare(gpu_libraries=sorted(map(command.get_ext_filename, with_kernels)))
         # The launcher holds the job budget; this only bounds how many wait for it. Big ones start first.
-        with ThreadPoolExecutor(plan.request["jobs"] + 2) as pool:
-            queue = sorted(command.extensions, key=lambda extension: -len(extension.sources))
+        workers, queue = plan.request["jobs"] + 2, sorted(command.extensions, key=lambda each: -len(each.sources))
+        if link_to_each_other(command.extensions):
+            workers, queue = 1, command.extensions
+        with ThreadPoolExecutor(workers) as pool:
             builds = [pool.submit(build_one, command, extension) for extension in queue]
             done, waiting = wait(builds, return_when=FIRST_EXCEPTION)
             for build in waiting:
@@ -177,7 +185,7 @@ def main(request_path: str) -> None:
     backend = importlib.import_module(module)
     backend = operator.attrgetter(attribute)(backend) if attribute else backend
     if request["only_ask"]:
-        hook = getattr(backend, "get_requires_for_build_wheel", lambda _: [])
+        hook: Any = getattr(backend, "get_requires_for_build_wheel", lambda _: [])
         plan.declare(asks_for=list(hook(request["config_settings"] or None)))
     else:
         backend.build_wheel(request["output"], request["config_settings"] or None)

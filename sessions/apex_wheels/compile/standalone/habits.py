@@ -21,7 +21,8 @@ GUESSED_TARGETS = "guessed-targets.txt"
 
 # With these, the linker adds code that changes the floating-point mode of the whole process when the library loads.
 _SETS_FLOAT_MODE = re.compile(r"-ffast-math|-Ofast|-funsafe-math-optimizations|-mdaz-ftz|-mpc(32|64|80)")
-_NAMES_TARGETS = re.compile(r"--(?:offload-arch|amdgpu-target|cuda-gpu-arch)=(.*)")
+_NAMES_TARGETS = ("--offload-arch=", "--amdgpu-target=", "--cuda-gpu-arch=")
+_CHIP = re.compile(r"gfx(?:9[0-9a-f]{2}|1[0-9a-f]{3})(?![0-9a-f])")
 _UNLINKED_GPU_CODE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__hip|\.llvm\.offloading")  # the names of its sections
 
 
@@ -34,6 +35,9 @@ def adapt(scratch: str, role: str, arguments: list[str]) -> tuple[str, list[str]
     if "-shared" in arguments:
         changes = [f"{word} was dropped when linking" for word in arguments if _SETS_FLOAT_MODE.fullmatch(word)]
         arguments = [word for word in arguments if not _SETS_FLOAT_MODE.fullmatch(word)]
+    if cell["hip"]:
+        arguments, replaced = nvcc_flags.without_toolkit(arguments)
+        changes += replaced
     if cell["hip"] and role == "device":
         arguments, translated = nvcc_flags.translate(arguments)
         changes += translated
@@ -56,12 +60,13 @@ def uncovered(chips: list[str], named: list[str]) -> list[str]:
 
 def _stop_at_a_guess(folder: Path, cell: dict[str, Any], arguments: list[str]) -> None:
     """The launcher swaps a project's targets for the cell's, but not the macros and files that it chose for them."""
-    lists = [found[1] for found in map(_NAMES_TARGETS.fullmatch, arguments) if found]
-    named = re.findall(r"gfx[0-9a-f]{3,4}\b", " ".join(lists))
-    is_probe = any(word.startswith(f"{folder}/tmp/") for word in arguments)
-    if named and uncovered(cell["chips"], named) and not (is_probe or cell["targets_may_be_swapped"]):
-        system.append_line(folder / GUESSED_TARGETS, " ".join(named))
-        sys.exit(f"The project compiles for {', '.join(named)}, and the cell is for {', '.join(cell['chips'])}.")
+    if cell["targets_may_be_swapped"] or any(word.startswith(f"{folder}/tmp/") for word in arguments):  # or a probe
+        return
+    for kind in (_NAMES_TARGETS, "-D"):
+        named = [chip for word in arguments if word.startswith(kind) for chip in _CHIP.findall(word)]
+        if named and uncovered(cell["chips"], named):
+            system.append_line(folder / GUESSED_TARGETS, " ".join(named))
+            sys.exit(f"The project compiles for {', '.join(named)}, and the cell is for {', '.join(cell['chips'])}.")
 
 
 def _with_gpu_code_linked(folder: Path, cell: dict[str, Any], arguments: list[str]) -> list[str]:

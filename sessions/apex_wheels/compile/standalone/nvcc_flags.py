@@ -41,6 +41,14 @@ _RENAMED = {
     "--define-macro": "-D",
     "--undefine-macro": "-U",
 }
+_LIBRARIES = {
+    **dict.fromkeys(("cuda", "cudart", "cudart_static", "cudadevrt"), "amdhip64"),
+    **{f"cu{name}": f"hip{name.lower()}" for name in ("blas", "blasLt", "fft", "rand", "solver", "sparse")},
+    **{f"{name}_cuda": f"{name}_hip" for name in ("c10", "torch")},
+    "nvrtc": "hiprtc",
+    "nccl": "rccl",
+}
+_IN_THE_TOOLKIT = re.compile(r"-[IL]/usr/local/cuda\b.*")  # which only some builders have
 _WARNING_KINDS = re.compile(r"(all-warnings|cross-execution-space-call|reorder|default-stream-launch|ext-lambda)\S*")
 _FOR_THE_HOST = ("-Xcompiler", "--compiler-options")
 _FOR_EVERY_PASS = re.compile(r"-[DUI].+|-f(PIC|pic)|-std=.*")
@@ -59,6 +67,21 @@ def translate(arguments: list[str]) -> tuple[list[str], list[str]]:
             changes.append(f"{' '.join(given)} {outcome}")
     if RELOCATABLE in command:  # torch adds the opposite unless it sees clang's spelling
         command = [word for word in command if word != "-fno-gpu-rdc"]
+    return command, changes
+
+
+def without_toolkit(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Any compiler's command with ROCm's libraries in place of CUDA's, and a phrase for each change."""
+    command, changes = [], []
+    for word in arguments:
+        library = _LIBRARIES.get(word[2:]) if word.startswith("-l") else None
+        if _IN_THE_TOOLKIT.fullmatch(word):
+            changes.append(f"{word} was dropped")
+        elif library:
+            changes.append(f"{word} became -l{library}")
+            command.append(f"-l{library}")
+        else:
+            command.append(word)
     return command, changes
 
 

@@ -1,0 +1,1 @@
+"""Scripts for a cell's own interpreter. They import nothing from this package."""

@@ -1,0 +1,52 @@
+"""Import a wheel's modules as a user would, and write down the first that fails: REQUEST_JSON ANSWER_JSON."""
+
+import importlib
+import json
+import os
+import site
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """A package may catch the real error and raise its own, so the first of the chain counts."""
+    first = error
+    while earlier := first.__cause__ or (None if first.__suppress_context__ else first.__context__):
+        first = earlier
+    return {
+        "error": f"{type(error).__name__}: {error}",
+        "first_error": f"{type(first).__name__}: {first}",
+        "missing_module": first.name if isinstance(first, ModuleNotFoundError) else None,
+        "is_import_error": isinstance(first, ImportError),
+        "frames": [[frame.filename, frame.lineno, frame.line] for frame in traceback.extract_tb(first.__traceback__)],
+        "had_torch": "torch" in sys.modules,
+    }
+
+
+def main(request_path: str, answer_path: str) -> None:
+    request = json.loads(Path(request_path).read_bytes())
+    for folder in request["folders"]:
+        site.addsitedir(folder)
+
+    def answer(**facts: object) -> None:
+        Path(answer_path).write_text(json.dumps(facts), encoding="utf-8")
+
+    for number, module in enumerate([*request["first"], *request["after_torch"]]):
+        answer(module=module)  # in case the process dies
+        try:
+            if number == len(request["first"]):
+                importlib.import_module("torch")
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            answer(module=module, **describe(error))
+            return
+    answer(finished=True, flushes_subnormals=sys.float_info.min / 2 == 0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    sys.stderr.flush()
+    os._exit(0)  # tearing torch down takes half a second

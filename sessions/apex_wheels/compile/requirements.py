@@ -1,0 +1,62 @@
+"""What our wheel requires: all that the project says, and the very torch that it was built with."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from apex_wheels.plan.job import Job
+from apex_wheels.system.errors import StageFailed
+
+
+def wheel_requirements(job: Job, declared: Sequence[str], *, is_pure: bool, uses_setuptools: bool) -> list[str]:
+    """The lines of Requires-Dist. A pure-Python wheel is not bound to a build of torch."""
+    requirements = {line: _parse(line) for line in declared}
+    for requirement in requirements.values():
+        _check_torch(job, requirement)
+    ours = [] if is_pure else job.torch.wheel_requirements(job.family.chips)
+    pinned = {_name(Requirement(line)) for line in ours}
+
+    def is_kept(requirement: Requirement) -> bool:
+        name = _name(requirement)
+        if name == "torch":  # only the bare name says nothing that our pin does not
+            return name not in pinned or str(requirement).lower() != name
+        replaced = name in pinned and _applies(job, requirement)
+        dropped = any(fnmatchcase(name, canonicalize_name(pattern)) for pattern in job.recipe.drop_requirements)
+        return not (replaced or dropped)
+
+    lines = [line for line, requirement in requirements.items() if is_kept(requirement)]
+    lines += [*job.recipe.add_requirements, *ours]
+    names = {_name(requirement) for requirement in map(Requirement, lines) if _applies(job, requirement)}
+    if uses_setuptools and not is_pure and "setuptools" not in names:  # few environments have it unasked
+        lines.append("setuptools")
+    return list(dict.fromkeys(lines))
+
+
+def _check_torch(job: Job, requirement: Requirement) -> None:
+    version = job.torch.version
+    if not (version and _name(requirement) == "torch" and _applies(job, requirement)):
+        return
+    if requirement.url or not requirement.specifier.contains(version, prereleases=True):
+        raise StageFailed(
+            f"{job.project} requires {requirement}, and this cell has torch {version}.",
+            "Choose a torch that it supports with --torch, or another version of the project.",
+        )
+
+
+def _parse(line: str) -> Requirement:
+    try:
+        return Requirement(line)
+    except InvalidRequirement:
+        raise StageFailed(f"The project has a requirement that pip cannot read: {line}", "Patch it.") from None
+
+
+def _name(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
+def _applies(job: Job, requirement: Requirement) -> bool:
+    """To the cell's Python, when no extra is asked for."""
+    facts = {"python_version": job.cell.python, "python_full_version": f"{job.cell.python}.99", "extra": ""}
+    return requirement.marker is None or requirement.marker.evaluate(facts)
