@@ -10,6 +10,7 @@ from pathlib import Path
 
 from apex_wheels.cli.planning import Flags, Planner
 from apex_wheels.compile.budget import job_budget
+from apex_wheels.compile.cache import choose_cache
 from apex_wheels.compile.tools import set_up
 from apex_wheels.records.cell import Cell
 from apex_wheels.system.uv import uv_program
@@ -20,7 +21,7 @@ REPOSITORY = Path(__file__).parents[2]
 JOBS = job_budget()
 _INVOKE = (sys.executable, "-m", "invoke", "-r", str(REPOSITORY))
 _OPS = ("--cpp_ext", "--cuda_ext")
-_WORK_KEPT = ("ccache", "sccache", "precompiled", "hipified", "headers")  # in the cache, beside what was installed
+_WORK_KEPT = ("ccache", "precompiled", "hipified", "headers")  # in the cache, beside what was installed
 # The mirror's torch cannot load a library, so this stops just short of importing it.
 _FIND_KERNEL = """\
 import pathlib, sys
@@ -37,14 +38,15 @@ class Builders:
         # From the index that has one torch for every family, as AMD's present one has.
         settings = Path(os.environ["APEX_WHEELS_CONFIG"]).read_text()
         settings = settings.replace('[torch."release/2.9"]', '[torch."release/2.9"]\nindex = ["multi-arch-archive"]')
-        for tool in ("ccache", "sccache"):
-            (scratch / f"{tool}.toml").write_text(f'{settings}\n[compiler]\ncache = "{tool}"\n')
+        (scratch / "settings.toml").write_text(settings)
         os.environ.update(APEX_WHEELS_CACHE=str(scratch / "cache"), APEX_WHEELS_WORKDIR=".work")
-        os.environ.update(APEX_WHEELS_CONFIG=str(scratch / "ccache.toml"))
+        os.environ.update(APEX_WHEELS_CONFIG=str(scratch / "settings.toml"))
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         planner = Planner(Flags(), scratch)
         self.jobs = {job.cell: job for job in planner.jobs(planner.lock(cells), cells)}
         self.tools = {cell: set_up(job) for cell, job in self.jobs.items()}
+        self.ccache = choose_cache(planner.config.compiler, scratch / "cache").program  # the same for both sides
+        assert self.ccache, "The benchmark needs the pinned ccache, or one on PATH."
         self.patched = scratch / ".work" / "src" / "apex-release2.9"
         measure([*_INVOKE, "patch"], scratch)
         for python, tools in {cell.python: tools for cell, tools in self.tools.items()}.items():
@@ -108,7 +110,7 @@ class Builders:
 
     def stock_cache_hits(self) -> tuple[int, int]:
         """Hits and misses so far."""
-        command = ["ccache", "--dir", str(self.scratch / "stock-ccache"), "--print-stats"]
+        command = [str(self.ccache), "--dir", str(self.scratch / "stock-ccache"), "--print-stats"]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
         counts = {name: int(count) for name, count in map(str.split, lines)}
         return counts["direct_cache_hit"] + counts["preprocessed_cache_hit"], counts["cache_miss"]
@@ -128,11 +130,11 @@ class Builders:
     def _with_ccache(self, cell: Cell) -> dict[str, str]:
         wrapper = self.scratch / "with-ccache" / "g++"  # torch takes only one word for CXX
         wrapper.parent.mkdir(exist_ok=True)
-        wrapper.write_text('#!/bin/sh\nexec ccache g++ "$@"\n')
+        wrapper.write_text(f'#!/bin/sh\nexec {self.ccache} g++ "$@"\n')
         wrapper.chmod(0o755)
         return {
             "CXX": str(wrapper),
-            "PYTORCH_NVCC": f"ccache compiler_type=clang {self.tools[cell].sdk.compiler}",
+            "PYTORCH_NVCC": f"{self.ccache} compiler_type=clang {self.tools[cell].sdk.compiler}",
             "CCACHE_DIR": str(self.scratch / "stock-ccache"),
             "CCACHE_BASEDIR": str(self.scratch),
             "CCACHE_NOHASHDIR": "1",

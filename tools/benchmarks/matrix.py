@@ -54,15 +54,12 @@ def compare(builders: Builders, pythons: list[str]) -> tuple[list[Row], bool]:
     builders.ours_after_edit(one, "edit", 0)  # makes the shell's environment, as a first session does
     edited = median(3, lambda number: builders.ours_after_edit(one, "edit", number + 1))
     builders.empty_caches()
-    other_cache = ours("sccache", APEX_WHEELS_CONFIG="sccache.toml")
-    other_cache_warm = ours("sccache-warm", APEX_WHEELS_CONFIG="sccache.toml")
-    builders.empty_caches()
     matrix = builders.ours(small, "small")
     builders.empty_caches()
     everything = builders.ours(whole, "whole")
     for work in ("cold", "cached0", "edit", "small", "whole"):
         print(f"Profile of {work}: {builders.profile(work)}", flush=True)
-    folders = ("cold", "cached0", "sccache", "sccache-warm", "small", "whole")
+    folders = ("cold", "cached0", "small", "whole")
     same = len({builders.wheel(one, work).read_bytes() for work in folders}) == 1
     same &= all(
         builders.wheel(cell, "small").read_bytes() == builders.wheel(cell, "whole").read_bytes() for cell in small
@@ -93,13 +90,11 @@ def compare(builders: Builders, pythons: list[str]) -> tuple[list[Row], bool]:
     return [
         Row("One kernel file edited", edited, IN_PLACE, stock_edited, goal=2),
         Row("One cell, empty caches", cold, STOCK, single, goal=3.5),
-        Row("The same with sccache", other_cache, STOCK, single),
         Row("3 Pythons x 2 families, empty caches", matrix, STOCK, Cost.of_all(plain), goal=8),
         Row("The same", matrix, WITH_CCACHE, Cost.of_all(with_ccache), goal=2),
         Row(f"{len(pythons)} Pythons x 6 families, empty caches", everything, "stock, extrapolated", extrapolated, 15),
         Row("One cell, all files cached", cached, STOCK, single, goal=50),
         Row("The same", cached, WITH_CCACHE, warm),
-        Row("The same with sccache", other_cache_warm, WITH_CCACHE, warm),
         Row("Nothing changed", unchanged, IN_PLACE, stock_unchanged, limit=1),
         Row("The same, from a lock", replayed, IN_PLACE, stock_unchanged, limit=1),
     ], same
