@@ -6,19 +6,23 @@ import re
 import shutil
 import subprocess
 import zipfile
+from pathlib import Path
 
 import pytest
 
+from apex_wheels.compile.cache import choose_cache
+from apex_wheels.records.settings import Compiler
+from tests.integration.conftest import REAL_CACHE
 from tests.support.world import APEX_FILES, CELL, PYTHON, SETUP_PY, git, write_files
-from tools.mirror.build import DEFAULT_ROOT
 from tools.mirror.pythons import installed_pythons
 
 ALL = {"amp_C.cpp", "adam.hip", "norm.hip"}
 
 
 @pytest.fixture
-def cached(world, mirror_built):
-    world.env["PATH"] = f"{DEFAULT_ROOT / 'bin'}:{os.environ['PATH']}"
+def cached(world):
+    pinned = choose_cache(Compiler(), REAL_CACHE).program  # so that each test's own cache need not download it
+    world.env["PATH"] = f"{os.environ['PATH']}:{Path(pinned).parent}"
     world.env["APEX_WHEELS_CACHE"] = str(world.root / "cache")
     world.configure("compiler", cache="ccache")
     return world
@@ -92,6 +96,38 @@ def test_a_new_header_is_seen_whatever_its_suffix_and_even_if_setup_py_writes_it
     world.push({"apex/more.py": "", "more.md": ""})
     world.run("build")
     assert compiled(world) == set()
+
+
+def test_a_new_torch_with_the_same_headers_compiles_nothing(cached):
+    world = cached
+    world.run("build")
+    world.index.add_torch("2.9.2")
+    assert "torch 2.9.2" in world.run("build").said
+    assert compiled(world) == set()
+
+
+def test_cpu_files_of_several_extensions_share_a_precompiled_header_until_it_is_hidden(cached):
+    def build():
+        world.run("build", "--force")
+        lines = (world.result() / "logs" / "compile.log").read_text().splitlines()
+        files = [json.loads(line.removeprefix("compiled ")) for line in lines if line.startswith("compiled {")]
+        with zipfile.ZipFile(world.wheel()) as wheel:
+            library = wheel.read(next(name for name in wheel.namelist() if name.startswith("amp_C")))
+        return sum(file["precompiled"] for file in files), library
+
+    world, own = cached, '#pragma once\n#define API extern "C"\n#include <torch/extension.h>\n'
+    more = 'ops["amp_C"].append("csrc/b.cpp"); ops["fused_layer_norm_cuda"].append("csrc/c.cpp")'
+    setup = SETUP_PY.replace("# more", more).replace("=flags)", '=flags, include_dirs=["include"])')
+    sources = {
+        f"csrc/{name}.cpp": f'#include "own.h"\nAPI int {name}() {{ return TORCH_ANSWER; }}\n'
+        for name in ("amp_C", "b", "c")
+    }
+    world.push({"setup.py": setup, "csrc/own.h": own, **sources})
+    using, first = build()
+    assert using == 3
+    world.push({"include/ATen/ATen.h": '#define TORCH_ANSWER (int)(long)"hidden"\n'})
+    using, library = build()
+    assert using == 0 and b"hidden" in library and b"hidden" not in first
 
 
 def test_each_distinct_file_is_compiled_once_for_a_whole_matrix(cached, other_python):

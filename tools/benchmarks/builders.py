@@ -45,7 +45,7 @@ class Builders:
         planner = Planner(Flags(), scratch)
         self.jobs = {job.cell: job for job in planner.jobs(planner.lock(cells), cells)}
         self.tools = {cell: set_up(job) for cell, job in self.jobs.items()}
-        self.ccache = choose_cache(planner.config.compiler, scratch / "cache").program  # the same for both sides
+        self.ccache = choose_cache(self.jobs[cells[0]].config.compiler, scratch / "cache").program  # for both sides
         assert self.ccache, "The benchmark needs the pinned ccache, or one on PATH."
         self.patched = scratch / ".work" / "src" / "apex-release2.9"
         measure([*_INVOKE, "patch"], scratch)

@@ -59,7 +59,7 @@ static long noted(long result, char letter, int folder, const char *path) {
 __attribute__((constructor)) static void begin(void) {
     const char *named = getenv("APEX_WHEELS_READS");
     if (named && strlen(named) < LONGEST_PATH) strcpy(log_path, named);
-    noted(0, 's', AT_FDCWD, (const char *)getauxval(AT_EXECFN));
+    noted(0, 'x', AT_FDCWD, (const char *)getauxval(AT_EXECFN));
 }
 
 static int opened(int folder, const char *path, int flags, int mode) {

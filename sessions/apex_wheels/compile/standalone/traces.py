@@ -14,7 +14,7 @@ from typing import Any
 VARIABLE = "APEX_WHEELS_READS"
 LIBRARY = "tracer.so"  # in the scratch folder
 BUILD_TRACE = "trace"  # in the scratch folder: the records of the whole build
-READ, WRITTEN, EXAMINED, LISTED, MISSED = "r", "w", "s", "l", "-"  # a record's first letter
+READ, WRITTEN, EXAMINED, LISTED, RUN, MISSED = "r", "w", "s", "l", "x", "-"  # a record's first letter
 UNTRACED = "?"  # the letter of a record which says that some reads are not known
 
 # The state of each path, by its name from the scratch folder, or by its absolute one if it lies elsewhere.
@@ -22,6 +22,7 @@ UNTRACED = "?"  # the letter of a record which says that some reads are not know
 Seen = dict[str, str]
 ABSENT, FILE, FOLDER = "absent", "file", "folder"
 INSTALLED = "installed"  # a header of torch, Python or the SDK, which the compiler cache itself compares
+PROGRAM = "program of size "  # one that ran, such as the assembler. Its digest would cost more than a hit
 UNKNOWN = "unknown"  # it changed while the compiler ran, or the compiler could not be traced
 _NOT_FILES = ("/proc/", "/sys/", "/dev/fd/", "/dev/std")
 
@@ -68,7 +69,7 @@ class Trace:
         output = os.path.abspath(output)
         its_own = {output, *map(str, Path(output).parents), *(path for letter, path in records if letter == WRITTEN)}
         seen: Seen = {}
-        for letter, path in sorted(records, key=lambda record: record[0] == READ):  # a read has the last word
+        for letter, path in sorted(records, key=lambda record: (record[0] == READ, record[0] == RUN)):  # last wins
             if path not in its_own and (name := self._name_of(path)):
                 seen.update(self._state_of(letter, name))
         names_read = {os.path.basename(path) for letter, path in records if letter == READ}
@@ -98,7 +99,7 @@ class Trace:
         if not os.path.isfile(path):
             return {name: FOLDER} if name.startswith("tree/") and os.path.isdir(path) else {}
         if letter != READ:
-            return {name: FILE}
+            return {name: _state_now(path, PROGRAM) if letter == RUN else FILE}
         if name.startswith("python/") or (name.startswith(("torch/", "sdk/", "nvidia/")) and "/include/" in name):
             return {name: INSTALLED}
         return {name: UNKNOWN if changed_since(path, self._started) else _digest_of(path)}
@@ -140,7 +141,8 @@ def differences(root: str, seen: Seen) -> Seen:
 
 
 def files_read(seen: Seen) -> list[str]:
-    return [name for name, state in seen.items() if state not in (ABSENT, FILE, FOLDER) and name != "tree"]
+    unread = (ABSENT, FILE, FOLDER, PROGRAM)
+    return [name for name, state in seen.items() if not state.startswith(unread) and name != "tree"]
 
 
 def _state_now(path: str, before: str) -> str:
@@ -148,6 +150,8 @@ def _state_now(path: str, before: str) -> str:
         return ABSENT
     if not os.path.isfile(path):
         return FOLDER
+    if before.startswith(PROGRAM):
+        return f"{PROGRAM}{os.stat(path).st_size}"
     return FILE if before in (ABSENT, FILE, FOLDER) else _digest_of(path)
 
 
