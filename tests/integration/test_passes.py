@@ -92,7 +92,7 @@ def test_each_pass_runs_once_and_the_library_is_the_one_that_hipcc_alone_would_m
 def test_precompiled_headers_outlive_a_build_and_are_made_again_when_damaged(mirror):
     def kernel(name, value):
         code = f"__global__ void {name}(c10::Half* x) {{ *x = {value}; }}"
-        code += f"\n#ifdef MARK\n__global__ void marked_{name}() {{}}\n#endif"
+        code += f"\n#ifdef MARK\n__global__ void marked_{name}(int* x) {{ *x = 1; }}\n#endif"
         return {f"csrc/{name}.cu": f"#include <ATen/ATen.h>\n#include <c10/util/irange.h>\n{code}\n"}
 
     def kept():
@@ -111,6 +111,7 @@ def test_precompiled_headers_outlive_a_build_and_are_made_again_when_damaged(mir
     write_files(project.folder, kernel("two", 4))
     assert project.build() == {"two": ["gfx942", "host"]}
     assert project.library != first and kept() == made
+    assert "hits: device 2/3, host 1/1" in project.said
 
     for path in made:
         path.write_bytes(b"cut short")

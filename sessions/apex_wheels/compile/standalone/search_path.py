@@ -17,10 +17,6 @@ _ADDS_A_FOLDER = re.compile(r"(?:-I|-isystem|-iquote|-idirafter)(.*)")
 _LISTED_FOLDERS = re.compile(r"search starts here:\n(.*?)End of search list", re.DOTALL)
 
 
-def headers_in_tree() -> list[str]:
-    return []
-
-
 def folders_in_tree(arguments: Sequence[str], tree: str) -> list[str]:
     """Those of the project's own that a command searches, by their names from the scratch folder."""
     pairs = zip(arguments, [*arguments[1:], ""], strict=True)
