@@ -39,6 +39,9 @@ _OWN_FLAG = re.compile(rf"{beginnings.EXTENSION_NAME}|-cuid=|-I(?!\.\./|/|$)")
 _COMPLAINT = re.compile(r"precompiled|PCH|AST file")
 
 
+choose_sources = beginnings.choose_sources
+
+
 def changes_nothing(text: str, command: list[str], source: str, folder: Path) -> bool:
     """Whether a compiler gets the same words with this header ahead of the source as without it."""
     if beginnings.is_certain(Path(source), text):
