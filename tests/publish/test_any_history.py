@@ -27,7 +27,7 @@ from tests.support.sites import INDEX, STAGING, Desk, FolderSite, get
 
 HISTORIES = int(os.environ.get("PUBLISH_HISTORIES", "5"))
 # As with real digests, the order of the versions says nothing of the order of the builds. The last has a newer torch.
-TORCH_OF = {"1.9+hb": "2.9.1", "1.9+ha": "2.9.1", "1.10+hc": "2.9.1", "1.8+hd": "2.9.2"}
+TORCH_OF = dict.fromkeys(["1.9+hb", "1.9+ha", "1.10+hc"], "2.9.1+rocm7.2.4") | {"1.8+hd": "2.9.2+rocm7.2.4"}
 desks, versions = st.sampled_from([0, 1]), st.sampled_from(list(TORCH_OF))
 indexes = st.sampled_from([INDEX, INDEX, STAGING])
 outcomes = st.sampled_from(["passes", "passes", "passes", "fails", "fails under a sanitizer"])

@@ -16,6 +16,7 @@ GITHUB = {
 }
 SETTINGS = """
 [channels.nightly]
+root = "../nightly"
 repository = "team/wheels"
 scheduler = { CI_PROJECT_PATH = "team/*", CI_PIPELINE_SOURCE = "schedule" }
 [channels.Weekly]
@@ -54,7 +55,7 @@ def test_only_the_named_scheduler_publishes(desk, monkeypatch, flag, variables, 
         monkeypatch.setenv(name, value)
     said = desk.invoke("publish", flag, code=3 if objection else 0).err
     assert (objection or "") in said and "secret" not in said
-    assert any(desk.home.rglob("_catalog.json")) == (objection is None)
+    assert any(desk.home.parent.rglob("_catalog.json")) == (objection is None)
 
 
 def test_a_teams_own_channel_is_protected_as_nightly_is(desk, monkeypatch):
