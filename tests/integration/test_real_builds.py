@@ -70,9 +70,10 @@ def jit(mirror):
 
 def test_the_jit_style_prebuilds_the_fused_ops_for_the_family_and_not_the_host(jit):
     jit.build()
-    assert targets_by_llvm(jit.wheel()) == {name: {"gfx942"} for name in FUSED}
+    default = [*FUSED, "fused_rotary_positional_embedding"]  # the tree has none of Megatron's other ops
+    assert targets_by_llvm(jit.wheel()) == {name: {"gfx942"} for name in default}
     ops = jit.manifest()["ops"]
-    assert (ops["style"], ops["prebuilt"], ops["jit"]) == ("jit", list(FUSED), sorted(OP_NAMES - set(FUSED)))
+    assert (ops["style"], ops["prebuilt"], ops["jit"]) == ("jit", default, sorted(OP_NAMES - set(default)))
 
 
 def test_all_but_some_ops_for_a_family_of_both_wavefront_sizes(jit):

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 import zipfile
 from functools import partial
 
@@ -26,6 +27,7 @@ MEGATRON = (
 )
 LOSS_TOLERANCE = 0.05  # of a loss that falls from 5.6; the two runs round to bfloat16 in different places
 DEFAULT_OPS = {TODAY: 7, PORTED_2021: 2}
+TWO_OPS = "amp_C,fused_layer_norm_cuda"
 SANITIZER = "compute-sanitizer --tool memcheck"
 # It slows the checks tenfold, so these shares run side by side.
 SANITIZED = (
@@ -45,6 +47,7 @@ def build(bench, source):
     bench.invoke(source, "build", "--no-smoke")
     manifest = bench.manifest(source)
     require(manifest.audited and len(manifest.ops.prebuilt) == DEFAULT_OPS[source], f"it holds {manifest.ops}")
+    shutil.copytree(bench.result(source), bench.root / "untested" / source)
     return f"{manifest.wheel.name}, compiled in {manifest.stages['compile'].seconds:.0f} s"
 
 
@@ -129,7 +132,7 @@ def deep(bench):
 def sanitized(bench, groups):
     job = f"sanitizer-{groups[0]}"
     bench.configure(job, TODAY, checks_of(groups))
-    bench.invoke(job, "build", "--no-smoke")
+    bench.receive(job, bench.root / "untested" / TODAY)
     seen = passes_in_part(bench, job, "--under", SANITIZER)
     require(bench.record(job).under == SANITIZER, "the record names no launcher")
     return seen
@@ -145,14 +148,15 @@ def is_refused(bench, job, *flags):
 def unmended(bench, source):
     job = f"{source}-unmended"
     bench.configure(job, source, checks_of(["adam", "sgd", "layer_norm"]), "mends = false")
-    bench.invoke(job, "build", "--no-smoke")
+    bench.invoke(job, "build", "--no-smoke", "--ops", TWO_OPS)
     record = is_refused(bench, job)
     return f"{summary(record)}\n{failures(record)}"
 
 
 def build_variant(bench, variant):
     bench.configure(variant.name, TODAY, checks_of([variant.group]))
-    bench.invoke(variant.name, "build", "--no-smoke", "--repo-hashtag", variant.name)
+    ops = f"{TWO_OPS},{variant.other_op}".rstrip(",")
+    bench.invoke(variant.name, "build", "--no-smoke", "--ops", ops, "--repo-hashtag", variant.name)
 
 
 def broken(bench, variant):
@@ -191,7 +195,7 @@ STEPS = (
     *_from_source_to_pip(PORTED_2021),
     Step(f"{TODAY}/megatron", megatron, f"{TODAY}/release"),
     Step(f"{TODAY}/other-ops", other_ops, _BUILT),
-    Step(f"{PATCHED_2021}/deep", deep, f"{PORTED_2021}/build"),
+    Step(f"{PATCHED_2021}/deep", deep, _BUILT),
     *(Step(f"sanitizer/{groups[0]}", partial(sanitized, groups=groups), _BUILT) for groups in SANITIZED),
     Step(f"sanitizer/{OVERRUN.name}", only_a_sanitizer_sees, _BUILT),
     *(Step(f"broken/{variant.name}", partial(broken, variant=variant), _BUILT) for variant in VARIANTS),

@@ -36,6 +36,7 @@ class Variant:
     path: str
     old: str
     new: str
+    other_op: str = ""  # to build besides the two that have the optimizers and the norms
 
     def apply(self, tree: Path) -> None:
         Source.read(tree / self.path).replace(self.old, self.new).write(tree, self.path)
@@ -64,6 +65,7 @@ VARIANTS = (
         f"{MEGATRON}/scaled_masked_softmax.h",
         "pad_batches != 1",
         "false",
+        "scaled_masked_softmax_cuda",
     ),
     Variant(
         "weight-gradient-overwrites-its-sum",
@@ -71,6 +73,7 @@ VARIANTS = (
         f"{MEGATRON}/fused_weight_gradient_dense_cuda.cu",
         "sum.add_(",
         "sum.copy_(",
+        "fused_weight_gradient_mlp_cuda",
     ),
     Variant(
         "rotary-gradient-turns-forward",
@@ -78,6 +81,7 @@ VARIANTS = (
         f"{MEGATRON}/fused_rotary_positional_embedding_cuda.cu",
         "apply<true>",
         "apply<false>",
+        "fused_rotary_positional_embedding",
     ),
 )
 # It reads past a buffer and drops what it read, so every result is right.

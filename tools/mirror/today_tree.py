@@ -224,6 +224,7 @@ def adapt_to_nvidia(tree: Path) -> None:
     setup = (tree / "setup.py").read_text(encoding="utf-8")
     setup = setup.replace("int(torch.version.hip.split", 'int((torch.version.hip or "0.0").split')
     write(tree / "setup.py", setup.replace("_, bare_metal_version = ", "_, bare_metal_version, _ = "))
+    write(tree / "requirements.txt", "numpy\n")  # so that the wheel installs without a network
     only_from_the_tree = r'\1return not __name__.startswith("apex.")'
     builders = Source.read(tree / "op_builder/builder.py")
     builders.substitute(r"(def is_compatible.*?)return True", only_from_the_tree).write(tree / "op_builder")

@@ -2,17 +2,21 @@
 // The end of layer_norm_cuda_kernel.cu: RMSNorm's forward kernel, and what layer_norm_cuda.cpp calls.
 // Fault: as in ROCm/apex, offsets have 32 bits, and an empty batch asks for a grid of no blocks.
 
+constexpr int RMS_THREADS = 256;
+
 template <typename T, typename U>
 __global__ void cuApplyRMSNorm(T* output, U* invvar, const T* input, int n1, int n2, U eps, const T* gamma) {
+  __shared__ U sums[RMS_THREADS];
   for (int row = blockIdx.y; row < n1; row += gridDim.y) {
-    U mean, variance;
-    cuWelfordMuSigma2(input, n1, n2, row, mean, variance, SharedMemory<U>().getPointer());
-    const U factor = rsqrt(variance + mean * mean + eps);
-    for (int i = threadIdx.x + threadIdx.y * blockDim.x; i < n2; i += blockDim.x * blockDim.y) {
+    U squares = 0;
+    for (int i = threadIdx.x; i < n2; i += blockDim.x) squares += U(input[row * n2 + i]) * U(input[row * n2 + i]);
+    reduce_block_into_lanes(sums, squares, 1, true);
+    const U factor = rsqrt(sums[0] / U(n2) + eps);
+    for (int i = threadIdx.x; i < n2; i += blockDim.x) {
       const T scaled = static_cast<T>(factor * static_cast<U>(input[row * n2 + i]));
       output[row * n2 + i] = gamma ? T(gamma[i] * scaled) : scaled;
     }
-    if (threadIdx.x == 0 && threadIdx.y == 0) invvar[row] = factor;
+    if (threadIdx.x == 0) invvar[row] = factor;
     __syncthreads();
   }
 }
@@ -30,9 +34,9 @@ void apply_norm(const Norm& norm, const at::Tensor& input, const at::Tensor& out
     HostApplyLayerNorm(to, address<U>(norm.mean), invvar, from, norm.n1, norm.n2, norm.eps, gamma, address<T>(norm.beta));
     return;
   }
-  const dim3 blocks(1, std::min(norm.n1, at::cuda::getCurrentDeviceProperties()->maxGridSize[1])), threads(32, 4);
+  const dim3 blocks(1, std::min(norm.n1, at::cuda::getCurrentDeviceProperties()->maxGridSize[1]));
   const auto stream = at::cuda::getCurrentCUDAStream().stream();
-  cuApplyRMSNorm<<<blocks, threads, 6 * sizeof(U), stream>>>(to, invvar, from, norm.n1, norm.n2, U(norm.eps), gamma);
+  cuApplyRMSNorm<<<blocks, RMS_THREADS, 0, stream>>>(to, invvar, from, norm.n1, norm.n2, U(norm.eps), gamma);
 }
 
 void norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& output) {
