@@ -36,12 +36,22 @@ def test_ignored_sources_and_package_data_are_taken_and_the_rest_is_named(folder
     unspoken = {"work/.gitignore": "*", "work/src/a.cu": "", "pkg/__pycache__/a.pyc": ""}
     commit(folder, {"csrc/kept.cu": "x"})
     write_files(folder, taken | named | unspoken | {".gitignore": "config.h\n*.bin\ndata\ndeps/\n.env\nvenv\n*.hip"})
+    (folder / "generated").mkdir()
     git(folder, "init", "-q", "deps/lib")
     write_files(folder, {"forced.bin": "x"})
     git(folder, "add", "--force", "forced.bin")
     assert stored(folder) == taken | {"csrc/kept.cu": "x", "forced.bin": "x"}
     left_out = caplog.messages[-1].rpartition(": ")[2].split(", ")
-    assert left_out == ["build", "csrc/a.hip", "part of deps", "notes.bin", "pkg/.env", "pkg/_C.so", "venv"]
+    assert left_out == [
+        "build",
+        "csrc/a.hip",
+        "part of deps",
+        "notes.bin",
+        "pkg/.env",
+        "pkg/_C.so",
+        "venv",
+        "generated/",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["untracked", "without a commit", "committed", "submodule"])

@@ -131,6 +131,8 @@ class _Reader:
             outward = [name for name in index.of_mode(_LINK) if _leads_out(folder, name)]
             for name in (*inner, *outward):
                 self._add_content(index, name, prefix, (*around, folder))
+            empty = [name for name in index.untracked("--directory") if _is_empty_folder(folder / name)]
+            self.files.left_out += [prefix + name for name in empty]
             return index.git("write-tree")
 
     def _inner_repositories(self, index: _Index, prefix: str) -> list[str]:
@@ -167,6 +169,11 @@ class _Reader:
             mode = "100755" if target.stat().st_mode & 0o100 else "100644"
             blob = index.git("hash-object", "-w", "--no-filters", "--", target)
             index.git("update-index", "--add", "--cacheinfo", mode, blob, name)
+
+
+def _is_empty_folder(path: Path) -> bool:
+    """git cannot store one."""
+    return path.is_dir() and not any(path.iterdir())
 
 
 def _is_declared(folder: Path, submodule: str) -> bool:
