@@ -101,7 +101,10 @@ def test_a_check_waits_for_memory_that_another_program_holds(tmp_path):
     assert outcomes(record)[NO_ROWS] == ("passed", "right")
 
 
-@pytest.mark.parametrize(("fault", "said"), [("slow", "it takes 9 ms, and torch 1 ms"), ("leaks", "leaks 512 bytes")])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("slow", "9 ms on the GPU, over 4 times torch's 1 ms"), ("sleeps", "on the host"), ("leaks", "leaks 512 bytes")],
+)
 def test_an_op_that_is_several_times_slower_than_torch_or_leaks_fails(tmp_path, fault, said):
     record = smoke_cell(tmp_path, fault=fault).run()
     assert record.failed_checks == ("speed: five rows",)

@@ -39,7 +39,7 @@ class Check(Model):
 
 
 class Timing(Model):
-    """What a check of speed measured."""
+    """The GPU's time for one call, as a check of speed measured it."""
 
     name: str
     fused_ms: float

@@ -3,6 +3,7 @@
 import importlib
 import os  # noqa: F401 - for the code that tests give
 import sys  # noqa: F401 - for the code that tests append
+import time
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ FAULT = Path(__file__).with_name("fault.txt").read_text()
 def weight_gradient(upstream):
     importlib.import_module("fused_layer_norm_cuda")
     torch.clock += 9 if FAULT == "slow" else 1
+    time.sleep(0.002 * (FAULT == "sleeps"))
     torch.allocated += 512 * (FAULT == "leaks")
     if not len(upstream):
         exec(FAULT.partition("without rows: ")[2])

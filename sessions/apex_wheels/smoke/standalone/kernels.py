@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,14 +20,13 @@ from .report import Untestable, Wrong
 
 Work = Callable[[], object]
 
-SLOWEST = 4.0  # times torch's own
+_SLOWEST = 4  # times torch's own
 # Neither Adam, a norm nor a softmax can be computed without one of these.
 _DOES_THE_WORK = re.compile(r"aten::.*(sqrt|pow|std|norm|adam|softmax|exp$)")
 _TRACES = 3  # ROCm's tracers are known to drop events
 _TRACED_CALLS = 3
-_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_SECONDS = 5, 400, 5
-_HEAD_START_CYCLES = 4_000_000  # about 2 ms, in which the host queues the whole call
-_PYTHON_MS = 1.0  # what a slow host may spend on a fused call before that counts
+_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_SECONDS = 15, 1000, 8
+_LONGEST_HOLD_MS, _CYCLES_IN_A_MS = 8, 2_000_000
 
 
 def check_launched(work: Work, op: str, wanted: Sequence[str], installed: Installed) -> str:
@@ -110,31 +109,43 @@ def check_no_leak(work: Work) -> None:
     raise Wrong(f"each call leaks {held[-1] - held[-2]:,} bytes of GPU memory")
 
 
-def race(fused: Work, plain: Work) -> tuple[float, float]:
-    """The best time of each, in milliseconds.
+class Pace(NamedTuple):
+    """The milliseconds that one call takes."""
+
+    on_gpu: float = math.inf
+    on_host: float = math.inf
+
+    def complaint(self, torchs: "Pace") -> str:
+        """The allowances are for work so small that a launch or some Python more would multiply its time."""
+        for place, ours, theirs, allowance in zip(("GPU", "host"), self, torchs, (0.05, 1.0), strict=True):
+            if ours > _SLOWEST * theirs + allowance:
+                return f"it takes {ours:.3g} ms on the {place}, over {_SLOWEST} times torch's {theirs:.3g} ms"
+        return ""
+
+
+def race(fused: Work, plain: Work) -> tuple[Pace, Pace]:
+    """The best times of each.
 
     Other programs on the GPU or the CPU can only add to a time, and leave some calls alone. So the best call counts,
     and work that seems too slow gets many more chances.
     """
-    fused(), plain()
-    fused_ms = torch_ms = math.inf
+    ours = torchs = Pace()
     deadline = time.monotonic() + _MOST_SECONDS
     for count in range(1, _MOST_ROUNDS + 1):
-        fused_ms = min(fused_ms, _milliseconds(fused, _PYTHON_MS))
-        torch_ms = min(torch_ms, _milliseconds(plain, 0))
-        if count >= _FEWEST_ROUNDS and (fused_ms <= SLOWEST * torch_ms or time.monotonic() > deadline):
+        ours, torchs = _improved(ours, fused), _improved(torchs, plain)
+        if count >= _FEWEST_ROUNDS and (not ours.complaint(torchs) or time.monotonic() > deadline):
             break
-    return round(fused_ms, 4), round(torch_ms, 4)
+    return ours, torchs
 
 
-def _milliseconds(work: Work, allowance: float) -> float:
-    """The GPU's time for one call, or the host's if that is what would hold a training back."""
+def _improved(best: Pace, work: Work) -> Pace:
+    """The GPU is held back until the host has queued the whole call, so that it never waits within it."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START_CYCLES)
+    torch.cuda._sleep(int(min(0.3 + 2 * best.on_host, _LONGEST_HOLD_MS) * _CYCLES_IN_A_MS))
     start.record()
     called = time.perf_counter()
     work()
     on_host = (time.perf_counter() - called) * 1000
     end.record()
     end.synchronize()
-    return max(float(start.elapsed_time(end)), on_host - allowance)
+    return Pace(min(best.on_gpu, start.elapsed_time(end)), min(best.on_host, on_host))

@@ -53,11 +53,12 @@ class Session:
                 raise SkipTest("a launcher slows every kernel down")
             work = fused()
             kernels.check_no_leak(work)
-            fused_ms, torch_ms = kernels.race(work, plain())
-            self._report.say("timing", name=name, fused_ms=fused_ms, torch_ms=torch_ms)
-            seen = f"it takes {fused_ms:.3g} ms, and torch {torch_ms:.3g} ms"
-            if fused_ms > kernels.SLOWEST * torch_ms:
-                raise Wrong(f"{seen}, which is more than {kernels.SLOWEST:g} times as fast")
-            return seen
+            ours, torchs = kernels.race(work, plain())
+            self._report.say("timing", name=name, fused_ms=round(ours.on_gpu, 4), torch_ms=round(torchs.on_gpu, 4))
+            if complaint := ours.complaint(torchs):
+                raise Wrong(complaint)
+            return "{:.3g} ms on the GPU and {:.3g} ms on the host; torch takes {:.3g} and {:.3g}".format(
+                *ours, *torchs
+            )
 
         self.check("speed", name, test)
