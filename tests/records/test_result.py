@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -176,6 +177,13 @@ def test_a_check_that_is_added_after_a_pass_runs_before_the_wheel_is_released(wo
     assert "it ran" in world.run("smoke", env=ON_GPU, code=1).said
     assert call.json("build", code=1)[0]["outcome"] == "built, failed its test"
     call("publish", "--dev", code=3)
+
+
+def test_a_build_does_not_leave_out_the_edits_in_the_checked_out_tree(world, call, bench):
+    tree = Path(call.json("patch")["apex"]["path"])
+    assert bench.build()
+    (tree / "version.txt").write_text("2.0")
+    assert f"--source-dir {tree}" in call("build", code=3)
 
 
 def test_status_does_not_pass_a_truncated_wheel(world, call, bench):

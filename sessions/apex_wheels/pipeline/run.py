@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from apex_wheels.compile.budget import job_budget
 from apex_wheels.pipeline.build import build_cell
@@ -23,7 +22,7 @@ from apex_wheels.records.verdicts import Verdicts
 from apex_wheels.smoke.launcher import Launcher
 from apex_wheels.source.prepared import edits_in
 from apex_wheels.system import process
-from apex_wheels.system.errors import ApexWheelsError, StageFailed
+from apex_wheels.system.errors import ApexWheelsError, Refused, StageFailed
 
 logger = logging.getLogger(__name__)
 _one_test_at_a_time = threading.Lock()
@@ -44,9 +43,7 @@ class CellOutcome:
 
     @property
     def verdict(self) -> str:
-        if isinstance(self.error, EarlierFailure):
-            return "built, failed its test" if self.result.wheel else "failed"
-        if self.error and not isinstance(self.error, NotTested):
+        if self.error and not isinstance(self.error, NotTested | EarlierFailure):
             return "left out" if isinstance(self.error, LeftOut) else "failed"
         if self.result.failed:
             return "built, failed its test" if self.result.wheel else "failed"
@@ -74,8 +71,7 @@ def build_cells(jobs: Sequence[Job], *, force: bool = False, smoke: bool = True)
     def tested(built: CellOutcome) -> CellOutcome:
         if built.error:
             return built
-        with _holding(built.job, _with_its_torch(built.job)):
-            outcome = _with_verdict(_attempt(built.job, test))
+        outcome = _with_verdict(_attempt(built.job, test))
         return replace(outcome, seconds=built.seconds + outcome.seconds)
 
     def build_in_order(projects: list[Job]) -> list[CellOutcome]:
@@ -86,14 +82,17 @@ def build_cells(jobs: Sequence[Job], *, force: bool = False, smoke: bool = True)
             with _holding(first, held) as release:
                 for job in projects:
                     built.append(_attempt(job, build))
-                    if projects[1:] and not job.project.provides_torch:  # it can be tested while the next compiles
-                        release[job.project.name]()
-            return [tested(outcome) for outcome in built]
+                    if job is not projects[-1] and not job.project.provides_torch:
+                        release[job.project.name]()  # another command may use it while the next compiles
+                if not projects[1:]:
+                    return [tested(built[0])]
+            with _holding(first, held):
+                return [tested(outcome) for outcome in built]
         finally:
             with _holding(first, held):
                 record_outcomes(first, held)
 
-    _warn_of_unbuilt_edits(jobs)
+    _refuse_unbuilt_edits(jobs)
     _warn_of_missing_checks(jobs)
     budget = jobs[0].config.compiler.jobs or job_budget()
     # A cell keeps several compilers busy. More cells than this would only hold more copies of torch in memory.
@@ -137,10 +136,7 @@ def _with_verdict(outcome: CellOutcome) -> CellOutcome:
     result = outcome.result
     if outcome.error or not result.failed:
         return outcome
-    failure = result.verdict and result.verdict.decided_by
-    return replace(
-        outcome, error=EarlierFailure(result.summary, failure.remedy if failure and result.rejected_by_gpu else "")
-    )
+    return replace(outcome, error=EarlierFailure(result.summary, result.remedy))
 
 
 @contextlib.contextmanager
@@ -174,9 +170,13 @@ def _warn_of_missing_checks(jobs: Sequence[Job]) -> None:
         )
 
 
-def _warn_of_unbuilt_edits(jobs: Sequence[Job]) -> None:
-    locked = [job for job in jobs if not job.problem]
-    trees = {job.workspace.tree(job.project.name, branch_label(job.cell.torch)) for job in locked}
-    for tree in trees - {Path(job.source.repo) for job in locked}:
+def _refuse_unbuilt_edits(jobs: Sequence[Job]) -> None:
+    """Whoever has edited the tree that `invoke checkout` made, and names no other source, expects those edits."""
+    by_default = [job for job in jobs if not job.problem and job.source.chosen_by in ("pin", "branch")]
+    for tree in {job.workspace.tree(job.project.name, branch_label(job.cell.torch)) for job in by_default}:
         if edits := edits_in(tree):
-            logger.warning("%s has %s, which this build leaves out. To build them: --source-dir %s", tree, edits, tree)
+            raise Refused(
+                f"{tree} has {edits}, which this build would leave out.",
+                f"Build them with --source-dir {tree}, or commit them and run `invoke save-patches`. "
+                "To build without them, move that folder away.",
+            )

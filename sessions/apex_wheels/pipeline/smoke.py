@@ -86,11 +86,9 @@ def smoke_cell(
         if record.outcome == "failed":
             raise StageFailed(f"The smoke test failed: {record.reason}")
         result = job.result.read()
-        if result.verdict and result.verdict.decided_by and result.rejected_by_gpu:
+        if result.rejected_by_gpu:
             said = "Every check passed" if record.outcome == "passed" else "Nothing was tested"
-            raise StageFailed(
-                f"{said}, but an earlier failure stands: {result.detail}", result.verdict.decided_by.remedy
-            )
+            raise StageFailed(f"{said}, but an earlier failure stands: {result.detail}", result.remedy)
         if launcher:  # it adds to what a GPU has said, and replaces none of it
             step.outcome = result.verdict.outcome if result.verdict else "not tested"
             step.detail = record.reason or f"every check passed under `{launcher.text}`, which opens no gate"

@@ -130,12 +130,6 @@ class Entry(Model):
         assert self.origin
         return self.changed(origin=self.origin.changed(torch=torch))
 
-    def is_torch_of(self, other: "Entry") -> bool:
-        """Both are ours, and that one was built against this one."""
-        if not self.origin or not other.origin:
-            return False
-        return other.origin.torch.is_met_by(self.project, self.version) and self.origin.python == other.origin.python
-
     @property
     def file(self) -> PinnedFile:
         return PinnedFile(url=quote(self.name), sha256=self.sha256, has_metadata=bool(self.metadata_sha256))

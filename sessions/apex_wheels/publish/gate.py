@@ -142,7 +142,7 @@ def _verdict(result: Result, policy: Policy) -> Candidate | Refusal:
     if manifest:
         result = result.asked_for(todays_checks(policy.config, manifest))
     if result.rejected_by_gpu:
-        return Refusal(cell, project, f"its smoke test failed: {result.detail}")
+        return Refusal(cell, project, f"its smoke test failed: {result.detail.rstrip('.')}. {result.remedy}")
     if result.outcome not in ("passed", "not tested") or manifest is None or result.wheel is None:
         return Refusal(cell, project, result.summary)
     if result.broken_set:

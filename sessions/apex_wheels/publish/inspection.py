@@ -1,4 +1,4 @@
-"""`verify-index`: compares pages, catalog and the bytes that are really stored, and mends what it can."""
+"""`verify-index`: compares pages, catalog and the bytes that are really stored. It only reads."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -6,16 +6,13 @@ from typing import Literal
 
 from apex_wheels.plan.config import Config
 from apex_wheels.publish import leaks, pages, writing
-from apex_wheels.publish.catalog import CATALOG_NAME, RECORDS, Catalog, Entry, read_metadata
-from apex_wheels.publish.copy_claims import claimed
+from apex_wheels.publish.catalog import CATALOG_NAME, RECORDS, Entry, read_metadata
 from apex_wheels.publish.destination import Destination
-from apex_wheels.publish.download import NotServed
 from apex_wheels.publish.fact_log import Change
-from apex_wheels.publish.front_page import front_keys, render_front_page, render_requirements, write_front_page
+from apex_wheels.publish.front_page import front_keys, render_front_page, render_requirements
 from apex_wheels.publish.index import DamagedCatalog, Index
 from apex_wheels.publish.installable import InstallCheck
 from apex_wheels.publish.inventory import Inventory, restore, take_inventory
-from apex_wheels.publish.required_torch import RequiredTorch
 from apex_wheels.publish.sets import Stock
 from apex_wheels.publish.store import Store, parallel
 from apex_wheels.publish.torch_files import TorchFiles, keys_to_copy
@@ -71,55 +68,6 @@ class Inspection:
     def note(self, kind: Kind, path: str, remedy: str, repairable: bool = True) -> None:
         self.found.setdefault((kind, path), Finding(kind, self.index.folder + path, remedy, repairable))
 
-    def repair(self) -> None:
-        """Never deletes a file or a fact, and never lists bytes of ours other than those that were published."""
-        index, before = self.index, self.seen.applied_to(self.seen.catalog).by_name()
-        self._rewrite([key for key in self.contents if RECORDS not in key])
-        ours = [self.entries.get(name, entry) for name, entry in before.items() if entry.origin]
-        ours = [entry for entry in ours if entry.name not in self.withdrawn]
-        with claimed(index.store, _copies_to_make(ours, self.seen.torch_files), deleting=False):
-            vetted = [_vetted(entry, self.seen.torch_files) for entry in ours]
-            index.record(lambda known, number: self._change(known, number, before, vetted))
-
-        def edit(catalog: Catalog) -> Catalog:
-            files = catalog.by_name()
-            for name, entry in self.entries.items():
-                if not entry.origin and files.get(name) == before.get(name):
-                    files[name] = entry
-            projects = tuple(name for name in catalog.projects if name not in self.pageless)
-            return leaks.without_logins(catalog.with_files(files).changed(projects=projects))
-
-        writing.bring_up_to_date(self.seen, edit)
-        writing.log_what_is_missing(index)
-        # These come last: until a wheel's entry is in the log, only its manifest tells where its torch is.
-        self._rewrite([key for key in self.contents if RECORDS in key])
-
-    def _rewrite(self, keys: list[str]) -> None:
-        parallel(lambda key: self.index.store.replace(key, self.contents[key]), keys)
-
-    def _change(self, known: Catalog, number: int, before: dict[str, Entry], ours: list[Entry]) -> Change:
-        """Leaves alone each wheel that another command has dealt with since it was looked at."""
-        catalog, staging = self.seen.applied_to(known), self.index.staging
-        now = catalog.by_name()
-        listed = known.by_name() | now
-        entries = []
-        for entry in ours:
-            present = now.get(entry.name)
-            if present and _torch_of(present) == _torch_of(before[entry.name]) != _torch_of(entry):
-                entries.append(present.changed(origin=entry.origin))
-        facts = [
-            Fact.of_index(why, name, listed[name].sha256 or "", staging, number)
-            for name, why in self.withdrawn.items()
-            if name in listed
-        ]
-        for name, (entry, passes) in self.unfinished.items():
-            withheld = is_withheld([*catalog.facts_of(name, entry.sha256), *passes])
-            if name not in now and name not in catalog.withdrawn and not withheld:
-                published = Fact.of_index("published", name, entry.sha256 or "", staging, number)
-                facts += [*passes, published.changed(stays_behind=True)]  # another publish may have come since
-                entries.append(entry)
-        return Change(staging=staging, facts=tuple(facts), entries=tuple(entries))
-
 
 def inspect(destination: Destination, index: Index, config: Config | None = None) -> Inspection:
     index = replace(index, forgiving=True)
@@ -147,14 +95,6 @@ def inspect(destination: Destination, index: Index, config: Config | None = None
         if leak.public_form:
             result.contents[index.folder + leak.path] = leak.public_form
     return result
-
-
-def repair(destination: Destination, store: Store, inspections: list[Inspection]) -> None:
-    writing.claim(destination, store)
-    for each in inspections:
-        if each.has_work:
-            each.repair()
-    write_front_page(destination, store)
 
 
 def inspect_front_page(destination: Destination, store: Store, suspects: Collection[str]) -> list[Finding]:
@@ -186,32 +126,6 @@ def _check_catalog_and_log(result: Inspection) -> None:
     if stored.logged is not None and writing.missing_from_log(index, stored).facts:
         folder = index.log.folder
         result.found["missing record", folder] = Finding("missing record", folder, "record the catalog's facts again")
-
-
-def _torch_of(entry: Entry) -> RequiredTorch | None:
-    return entry.origin.torch if entry.origin else None
-
-
-def _copies_to_make(entries: list[Entry], torch_files: TorchFiles) -> set[str]:
-    torches = {entry.origin.torch for entry in entries if entry.origin and not entry.origin.torch.vetted}
-    return {key for torch in torches if not torch_files.may_name(torch) for key in keys_to_copy(torch).values()}
-
-
-def _vetted(entry: Entry, torch_files: TorchFiles) -> Entry:
-    """An earlier release's entry, without any address that is not known to be safe."""
-    assert entry.origin
-    torch = entry.origin.torch
-    if torch.vetted:
-        return entry
-    if torch_files.may_name(torch):
-        return entry.with_torch(torch_files.vetted(torch))
-    only_if_installed = RequiredTorch(version=torch.version, preinstalled=True, vetted=True)
-    try:
-        return entry.with_torch(only_if_installed if torch.unlocated else torch_files.vetted(torch_files.copy(torch)))
-    except NotServed as error:
-        if not error.absent:
-            raise
-        return entry.with_torch(only_if_installed)
 
 
 def _check_installable(destination: Destination, result: Inspection) -> None:

@@ -47,6 +47,12 @@ class Result:
         return self.verdict is not None and self.verdict.outcome == "failed"
 
     @property
+    def remedy(self) -> str:
+        """What lifts the failure that stands. Empty if none does."""
+        failure = self.verdict.decided_by if self.verdict and self.rejected_by_gpu else None
+        return failure.remedy if failure else ""
+
+    @property
     def title(self) -> str:
         return self.project.qualify(self.cell.name)
 

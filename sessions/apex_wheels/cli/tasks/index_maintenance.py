@@ -141,6 +141,7 @@ def verify_index(
 ) -> None:
     """Check that a channel's pages match its files, that each wheel still installs, and that no secret is public."""
     from apex_wheels.publish import inspection
+    from apex_wheels.publish.repair import repair_root
 
     setup = Setup.load()
     destination = chosen_destination(setup, dev, nightly, release, channel, to)
@@ -153,7 +154,7 @@ def verify_index(
         front = inspection.inspect_front_page(destination, store, suspects)
         findings = [finding for each in inspections for finding in each.findings] + front
         if repair and (front or any(each.has_work for each in inspections)):
-            inspection.repair(destination, store, inspections)
+            repair_root(destination, store, inspections)
     left = [finding for finding in findings if not (repair and finding.repairable)]
     checked = sum(each.checked for each in inspections)
     if json:
