@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.gpu_world import make_testable
 from tests.support.slurm import route_to, running_slurm
+from tests.support.team import write_project
 from tests.support.world import CELL, SETUP_PY, is_running, wait_for
 from tests.support.world_index import PYTHON
 
@@ -142,6 +143,22 @@ def test_a_job_past_its_time_limit_says_so(login, slurm):
     stdout, stderr = child.communicate(timeout=120)
     assert child.returncode == 1 and "TIMEOUT" in json.loads(stdout)[0]["error"] and "Raise `minutes`" in stderr
     assert not is_running(compiler)
+
+
+def test_a_project_that_hangs_takes_no_other_with_it(login, slurm):
+    hangs = write_project(login.root / "hangs", files={"setup.py": "import time; time.sleep(600)"})
+    for name, origin in {"hangs": hangs, "sound": write_project(login.root / "sound")}.items():
+        login.configure(f"projects.{name}", distribution=name, origin=origin, hipify="none")
+    login.configure("slurm.build", cpus=1)
+    child = login.start("build", "--slurm", "--project", "hangs,sound", "--json")
+
+    def job_in(state, project):
+        return [job["id"] for job in slurm.jobs() if job["name"].endswith(project) and job["state"] == state]
+
+    wait_for(lambda: job_in("COMPLETED", "-sound"), seconds=400)
+    slurm.run("scancel", *job_in("RUNNING", "-hangs"))
+    outcomes = {each["project"]: each["outcome"] for each in json.loads(child.communicate(timeout=120)[0])}
+    assert child.returncode == 1 and outcomes == {"hangs": "failed", "sound": "built, not tested"}
 
 
 def test_ctrl_c_cancels_the_jobs(login, slurm):

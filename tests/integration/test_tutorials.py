@@ -11,8 +11,10 @@ import pytest
 from tests.support import extension
 from tests.support.gpu_world import make_testable
 from tests.support.reader import follow
+from tests.support.team import write_team
 from tests.support.upstreams import Environment
 from tests.support.world import REPOSITORY, write_files
+from tests.support.world_index import PYTHON
 from tools.mirror.server import serve
 
 TUTORIALS = REPOSITORY / "docs" / "tutorials"
@@ -66,17 +68,33 @@ def test_change_a_kernel(checkout):
     follow(text, checkout, os.environ | IDENTITY)
 
 
+def add_environment(world, folder):
+    """Makes `env` in the folder, and gives the variables that keep its pip to the world's default index."""
+    user = Environment(folder / "env")
+    user.add_pip()
+    write_files(user.folder, {"bin/pip": '#!/bin/sh\nexec python -m pip "$@"\n'})
+    return {"PIP_CONFIG_FILE": os.devnull, "PIP_INDEX_URL": world.env["UV_DEFAULT_INDEX"]}
+
+
+def test_run_an_index(world, on_gpu):
+    write_team(world.home)
+    (world.home / "site").mkdir()
+    world.index.add("pytest", "8.0", requires=["build-tools"])  # which leads to this environment's own
+    del world.settings["matrix"]  # the reader writes that table
+    world.configure("compiler")
+    with serve(world.home / "site") as server:
+        text = page("run-an-index").replace(CHANNEL, server.url).replace("3.11", PYTHON)
+        follow(text, world.home, on_gpu | add_environment(world, world.home))
+
+
 def test_install_a_wheel(world, on_gpu):
     root, home = world.root / "channel", world.root / "user"
     root.mkdir()
-    user = Environment(home / "env")
-    user.add_pip()
-    write_files(user.folder, {"bin/pip": '#!/bin/sh\nexec python -m pip "$@"\n'})
+    no_other_index = add_environment(world, home)
     with serve(root) as server:
         world.configure("channels.dev", root=str(root), url=server.url)
         world.run("build", env=on_gpu)
         world.run("publish", "--dev")
-        no_other_index = {"PIP_CONFIG_FILE": os.devnull, "PIP_INDEX_URL": world.env["UV_DEFAULT_INDEX"]}
         follow(page("install-a-wheel").replace(CHANNEL, server.url), home, on_gpu | no_other_index)
 
 

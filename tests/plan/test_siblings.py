@@ -2,6 +2,7 @@
 
 import pytest
 
+from apex_wheels.operate.groups import Group, split_by_project
 from apex_wheels.records.lock import Lock
 from tests.support.team import write_project
 
@@ -38,3 +39,13 @@ def test_projects_that_need_each_other_are_both_built(world, lock_of):
     lock = lock_of("--project", "apart")
     (entry,) = lock.cells.values()
     assert set(lock.projects_of(entry.cell)) == {"apart", "quiet"}
+
+
+def test_a_job_holds_the_projects_that_need_each_other(lock_of):
+    lock = lock_of()
+    whole = Group(tuple(entry.cell for entry in lock.cells.values()), lock.projects)
+    parts = split_by_project(whole, lock)
+    assert [part.projects for part in parts] == [("apart", "quiet"), ("base", "middle", "tester", "top")]
+    assert len({part.name for part in parts}) == 2
+    (together,) = split_by_project(whole, lock, most=1)
+    assert (together.name, set(together.projects)) == (whole.name, set(lock.projects))

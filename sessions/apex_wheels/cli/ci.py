@@ -46,6 +46,6 @@ def on_slurm(verb: "Verb", planned: "Sequence[Job]", /, **flags: str | bool) -> 
     from apex_wheels.operate.slurm import run_on_slurm
 
     start = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); from apex_wheels.cli.program import main; main()"
-    given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value and name != "project"}
+    given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value}
     words = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
     return run_on_slurm(verb, planned, [sys.executable, "-P", "-c", start, verb, *words])

@@ -188,7 +188,7 @@ def examine_projects(
     ops = {canonicalize_name(recipe.distribution): recipe.ops for recipe in reversed(config.projects.values())}
     torch_index, findings = _index_of_torch(python, config), []
     for name in projects:
-        for finding in Installation(python, chips, ops.get(name, ()), torch_index, name).findings():
+        for finding in Installation(python, chips, ops.get(canonicalize_name(name), ()), torch_index, name).findings():
             needs_name = len(projects) > 1 and finding.subject in _OF_ONE_WHEEL
             findings.append(replace(finding, subject=f"{finding.subject} of {name}") if needs_name else finding)
     return list(dict.fromkeys(findings))

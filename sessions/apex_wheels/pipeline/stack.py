@@ -45,7 +45,7 @@ def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
     manifest = job.result.manifest()
     assert manifest
     found = {job.project.name: wheel}
-    pending = list(projects_needed(manifest, metadata_in(wheel), to_test=True))
+    pending = list(projects_needed(manifest.changed(lock=job.lock), metadata_in(wheel), to_test=True))
     for name in pending:
         project = project_named(name)
         if name in found or project.provides_torch:

@@ -22,7 +22,7 @@ def names_asked_for(project: str, config: Config, files: ProjectFiles, run: Coll
         with contextlib.suppress(ApexWheelsError):  # locking its packages meets that again, and records it
             stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
             names += [each.name for each in stated.lines]
-    return {canonicalize_name(name) for name in names} - {"torch"}
+    return {str(canonicalize_name(name)) for name in names} - {"torch"}
 
 
 def answering_to(names: Collection[str], projects: Sequence[str], recipes: Mapping[str, Recipe]) -> tuple[str, ...]:
