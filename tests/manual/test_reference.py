@@ -10,7 +10,7 @@ import pytest
 from apex_wheels.cli.program import namespace
 from apex_wheels.plan.config import load_config
 from apex_wheels.system import errors
-from tests.support.world import REPOSITORY
+from tests.support.world import REPOSITORY, write_files
 from tools import reference
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "patches/README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
@@ -22,8 +22,8 @@ FLAGS = {task.name: {*task.flags, *task.inverse_flags} for task in namespace.to_
 EXAMPLES = re.findall(r"(?s)```toml\n(?!\[only_for\])(.*?)```", MANUAL)
 REGENERATE = "Run `./dev python -m tools.reference`."
 # With these, a build talks to its own compiler launcher.
-INTERNAL_VARIABLES = {"CC", "COMPILER", "MISS", "NOTE", "PREPROCESSING", "STEP", "TRACE"}
-FLAGS_OF_OTHER_PROGRAMS = {"--extra-index-url", "--cpp_ext"}
+INTERNAL_VARIABLES = {"CC", "COMPILER", "EVENTS", "IDENTITY", "MISS", "NOTE", "PREPROCESSING", "READS", "STEP"}
+FLAGS_OF_OTHER_PROGRAMS = {"--extra-index-url", "--cpp_ext", "--use_fast_math", "--download-only", "--steps"}
 
 
 def first_column(page, heading):
@@ -91,4 +91,5 @@ def test_every_setting_in_the_manual_exists():
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.split()[0])
 def test_every_example_of_settings_is_accepted(example, tmp_path):
     (tmp_path / "apex-wheels.toml").write_text(example)
+    write_files(tmp_path, dict.fromkeys(re.findall(r'test_files\."(.*?)"', example), ""))
     assert load_config(tmp_path) != load_config(tmp_path / "no-settings")

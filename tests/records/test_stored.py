@@ -10,16 +10,20 @@ from apex_wheels.audit.report import AuditReport
 from apex_wheels.cli.planning import LastBuild
 from apex_wheels.plan.config import load_config
 from apex_wheels.publish.catalog import Catalog
+from apex_wheels.publish.copy_claims import Claims
 from apex_wheels.publish.destination import Marker
+from apex_wheels.publish.fact_log import Change
 from apex_wheels.records.lock import Lock
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.receipt import Receipt
 from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.records.tree_state import TreeState
+from apex_wheels.records.verdicts import KeptTest
+from apex_wheels.system.errors import NewerFormat
 from apex_wheels.system.model import Stored
 
 STORED = Path(__file__).with_name("stored")
-VERSIONS = sorted(folder.name for folder in STORED.iterdir())
+SAMPLES = sorted(STORED.glob("*/*.json"))
 FORMATS = {
     "lock.json": Lock,
     "manifest.json": Manifest,
@@ -30,6 +34,9 @@ FORMATS = {
     "_catalog.json": Catalog,
     "_channel.json": Marker,
     "last-build.json": LastBuild,
+    "kept-test.json": KeptTest,
+    "change.json": Change,
+    "_torch.json": Claims,
 }
 
 
@@ -42,19 +49,26 @@ def leaves(value, path=()):
 
 def test_every_format_has_a_sample():
     assert set(FORMATS.values()) == set(Stored.__subclasses__())
+    assert {path.name for path in SAMPLES} == set(FORMATS)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_stored_file_opens_and_loses_nothing(version, name):
-    path = STORED / version / name
-    rewritten = json.loads(FORMATS[name].read(path).to_bytes())
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_file_opens_and_loses_nothing(path):
+    rewritten = json.loads(FORMATS[path.name].read(path).to_bytes())
+    assert rewritten["schema_version"] == FORMATS[path.name].current_version() > 1
     assert leaves(json.loads(path.read_text())) <= leaves(rewritten)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_stored_settings_keep_their_meaning(version, tmp_path):
-    shutil.copy(STORED / version / "settings.toml", tmp_path / "apex-wheels.toml")
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_newer_file_is_refused_as_newer_and_not_as_damaged(name):
+    kind = FORMATS[name]
+    with pytest.raises(NewerFormat, match="Upgrade apex-wheels"):
+        kind.parse({"schema_version": kind.current_version() + 1, "unheard_of": True}, name)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/settings.toml")), ids=lambda path: path.parent.name)
+def test_stored_settings_keep_their_meaning(path, tmp_path):
+    shutil.copy(path, tmp_path / "apex-wheels.toml")
     config = load_config(tmp_path)
     assert config.matrix.families == ("gfx94X-dcgpu", "mi-xnack")
     assert config.families["mi-xnack"].targets == ("gfx90a:xnack+", "gfx942:xnack+")
