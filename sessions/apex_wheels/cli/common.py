@@ -152,7 +152,12 @@ def narrated() -> Iterator[None]:
 
 def plain(text: str) -> str:
     """Text that holds no credential, and that neither a terminal nor a CI runner takes for a command."""
-    return _CI_COMMANDS.sub(r"\g<0> ", _CONTROL_CHARACTERS.sub("?", redact(text)))
+    return _CI_COMMANDS.sub(r"\g<0> ", _CONTROL_CHARACTERS.sub("?", _as_typed(redact(text))))
+
+
+def _as_typed(text: str) -> str:
+    """Messages name commands as a checkout has them. The installed program has another name."""
+    return text.replace("`invoke ", "`apex-wheels ") if Path(sys.argv[0]).name == "apex-wheels" else text
 
 
 def say(text: str) -> None:
