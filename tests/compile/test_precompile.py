@@ -6,6 +6,7 @@ import pytest
 
 from apex_wheels.compile.launching import STANDALONE
 from apex_wheels.compile.standalone.precompile import Header
+from apex_wheels.compile.standalone.traces import differences
 from tests.support.world import write_files
 
 OPTIONAL = "#if __has_include(<lib/extra.cfg>)\n#endif\n"
@@ -61,6 +62,19 @@ def test_it_is_made_again_when_such_a_file_appears_outside_the_project(header, t
     assert header(flag).account("csrc/a.cpp")[f"{tmp_path}/outside"] == "absent"
     write_files(tmp_path, {path: "// now\n"})
     assert str(path) in header(flag).account("csrc/a.cpp")
+
+
+def test_it_reads_through_the_links_that_a_toolchain_adds(header, tmp_path):
+    paths = []
+    for version in ("1", "2"):
+        write_files(tmp_path, {f"libraries{version}/include/lib/inner.h": ""})
+        (tmp_path / "scratch/nvidia").unlink(missing_ok=True)
+        (tmp_path / "scratch/nvidia").symlink_to(tmp_path / f"libraries{version}")
+        made = header("-I../nvidia/include")
+        seen = made.account("csrc/a.cpp")
+        assert "nvidia/include/lib/inner.h" in seen and not differences(str(tmp_path / "scratch"), seen)
+        paths.append(made.path)
+    assert paths[0] != paths[1]
 
 
 def test_one_that_cannot_be_made_is_not_used(header):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from apex_wheels.compile.cache import choose_cache
+from apex_wheels.compile.standalone.system import locked
 from apex_wheels.records.settings import Compiler
 from tests.integration.conftest import REAL_CACHE
 from tests.support.world import APEX_FILES, CELL, PYTHON, SETUP_PY, git, write_files
@@ -102,7 +103,9 @@ def test_a_new_torch_with_the_same_headers_compiles_nothing(cached):
     world = cached
     world.run("build")
     world.index.add_torch("2.9.2")
-    assert "torch 2.9.2" in world.run("build").said
+    (slots,) = (world.root / "cache").glob("jobs/*/slots")
+    with locked(slots / "queue"):  # nor does it wait for a compiler slot
+        assert "torch 2.9.2" in world.run("build").said
     assert compiled(world) == set()
 
 

@@ -1,8 +1,8 @@
 """Every compiler call of a build passes through here: SETTINGS (host | c | device | cmake | miss) ARGUMENTS...
 
-    setup.py -> launcher (flags, job slot) -> compiler cache -> launcher `miss` (precompiled header) -> compiler
-                                                               `-> for each pass of a HIP file, the same again
-    CMake    -> launcher (job slot)        -> compiler cache -> launcher `miss` -> compiler
+    setup.py -> launcher (flags) -> compiler cache -> launcher `miss` (job slot, precompiled header) -> compiler
+                                                       `-> for each pass of a HIP file, the same again
+    CMake    -> launcher         -> compiler cache -> launcher `miss` (job slot) -> compiler
 
 For setup.py, the command that the cache sees has no absolute path, so it is the same for every Python and machine.
 """
@@ -166,7 +166,7 @@ def ask_cache(
     extra: list[str],
     turn: Path | None,
 ) -> int:
-    """Wait for the file's turn and a job slot, get the object from the cache or the compiler, and note the outcome."""
+    """Wait for the file's turn, get the object from the cache or the compiler, and note the outcome."""
     scratch = settings["scratch"]
     note = Path(scratch, RUNNING, str(os.getpid()))
     note.write_text("")
@@ -176,11 +176,7 @@ def ask_cache(
         APEX_WHEELS_NOTE=str(note),
         CCACHE_COMPILERTYPE=compiler["type"],
     )
-    with (
-        system.locked(turn) if turn else contextlib.nullcontext(),
-        system.job_slot(Path(settings["slots"]), settings["jobs"]),
-    ):
-        note.write_text(Path(source).name, encoding="utf-8")
+    with system.locked(turn) if turn else contextlib.nullcontext():
         started = time.monotonic()
         if writes_an_object(arguments):
             command = [compiler["step"], *arguments, *extra]
@@ -190,7 +186,7 @@ def ask_cache(
             answer = cached.Answer(code, peak_kib, ["compiled"], {})
         note.unlink()
     traces.tell_build(scratch, traces.as_records(scratch, answer.seen))
-    record = {"source": source, "role": role, **describe(answer), "seconds": round(time.monotonic() - started, 2)}
+    record = {"source": source, "role": role, **describe(answer, started)}
     record |= {"directory": str(Path.cwd()), "command": [compiler["compiler"], *arguments]}
     system.append_line(Path(scratch, JOURNAL), json.dumps(record))
     return answer.code
@@ -202,7 +198,7 @@ def writes_an_object(arguments: list[str]) -> bool:
     return output not in ("-", os.devnull) and _NO_OBJECT.isdisjoint(arguments)
 
 
-def describe(answer: cached.Answer) -> dict[str, object]:
+def describe(answer: cached.Answer, started: float) -> dict[str, object]:
     def told(kind: str) -> list[str]:
         return sorted({event.removeprefix(kind) for event in answer.events if event.startswith(kind)})
 
@@ -211,6 +207,7 @@ def describe(answer: cached.Answer) -> dict[str, object]:
         "outcome": "hit" if "compiled" not in answer.events else "miss" if asked else "uncached",
         "code": answer.code,
         "peak_kib": answer.peak_kib,
+        "seconds": round(time.monotonic() - max([started, *map(float, told("began:"))]), 2),  # without any wait
         "precompiled": "precompiled" in answer.events,
         "passes": told("pass:"),
         "whole": told("whole:"),  # why a HIP file was not split into passes

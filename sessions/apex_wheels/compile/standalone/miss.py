@@ -1,9 +1,12 @@
 """The cache missed. Flags added here are hidden from it, and are part of the compiler's identity instead."""
 
+import contextlib
 import json
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,7 +45,7 @@ def compile_for_real(settings: Settings, arguments: list[str]) -> int:
     at = arguments.index("-o")
     output = arguments[at + 1]
     flags = [word for word in arguments[:at] + arguments[at + 2 :] if word not in ("-c", step.source)]
-    with tempfile.TemporaryDirectory(dir=Path(settings["scratch"], "tmp")) as name:
+    with _job_slot(settings, step), tempfile.TemporaryDirectory(dir=Path(settings["scratch"], "tmp")) as name:
         errors = Path(name, "errors")
         if step.as_given:
             code, seen = _traced(settings, step, [os.environ["APEX_WHEELS_COMPILER"], *arguments], output, errors)
@@ -57,6 +60,18 @@ def compile_for_real(settings: Settings, arguments: list[str]) -> int:
             paths = (os.path.join(os.path.relpath(settings["scratch"]), name) for name in traces.files_read(seen))  # noqa: PTH118
             dependencies.write(Path(header_list), paths)
     return code
+
+
+@contextlib.contextmanager
+def _job_slot(settings: Settings, step: Step) -> Iterator[None]:
+    """Only a miss waits for one. A pass runs in a slot that its file holds."""
+    if step.only:
+        yield
+        return
+    with system.job_slot(Path(settings["slots"]), settings["jobs"]):
+        Path(os.environ["APEX_WHEELS_NOTE"]).write_text(Path(step.source).name, encoding="utf-8")
+        _tell(f"began:{time.monotonic()}")
+        yield
 
 
 def _plan_passes(settings: Settings, step: Step, flags: list[str], folder: Path) -> passes.Joining | None:

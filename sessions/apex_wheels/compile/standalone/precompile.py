@@ -65,13 +65,18 @@ class Header:
     def __init__(self, settings: dict[str, Any], role: str, text: str, more: list[str], command: list[str]) -> None:
         self.role, self.scratch = role, settings["scratch"]
         self.settings = settings
-        self.links: list[str] = settings["links"]
+        # A toolchain may have added links of its own, such as the one to NVIDIA's libraries.
+        links = {entry.name: str(entry.readlink()) for entry in Path(self.scratch).iterdir() if entry.is_symlink()}
+        added = sorted((name, target) for name, target in links.items() if name not in settings["links"])
+        self.links: list[str] = [*settings["links"], *dict(added)]
         self.text, self.more, self.command = text, more, command
         self.shared = [word for word in command if not _OWN_FLAG.match(word)]
         words = (*self.shared, *more, *(f"{name}={os.environ.get(name)}" for name in search_path.VARIABLES))
         flags = [word.replace(self.scratch, "") for word in words if "-prefix-map=" not in word]
         order = [list(dict.fromkeys(each)) for each in (flags, flags[::-1])]  # the first or the last of a kind counts
-        self.twin = Path(settings["twins"], system.digest(text, settings[role]["reads"], settings["own_code"], order))
+        self.twin = Path(
+            settings["twins"], system.digest(text, settings[role]["reads"], settings["own_code"], added, order)
+        )
         self._failure_mark = Path(self.scratch, "tmp", f"{self.twin.name}.failed")
 
     @property
