@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.small_extension import BINDING, audit, build, extension, kernel, read
+from tests.support.small_extension import BINDING, audit, build, extension, kernel, read, result
 from tests.support.world import commit, write_files
 
 WRITTEN_FOR_CUDA = """
@@ -76,6 +76,7 @@ def test_a_project_that_knows_only_cuda_builds_unchanged(mirror):
         device_flags=["-DFROM_THE_RECIPE=2"],
     )
     assert kernels(mirror) == {("_Z12scale_kernelPf", "gfx942")}
+    assert audit(mirror)["imported"] == ["sample", "sample._native"]
     assert "--expt-extended-lambda was dropped" in said and "--fmad=false became -ffp-contract=off" in said
     assert "-ffast-math was dropped when linking" in said
 
@@ -111,9 +112,11 @@ def test_cmake_finds_rocm_and_torch(mirror):
     files = extension(files={"CMakeLists.txt": CMAKE, "src/scale.cu": kernel().replace("cuda_", "hip/hip_")})
     del files["setup.py"]
     files["pyproject.toml"] = (
-        '[build-system]\nrequires = ["scikit-build-core", "cmake", "torch"]\n'
+        '[build-system]\nrequires = ["scikit-build-core", "torch"]\n'
         'build-backend = "scikit_build_core.build"\n[project]\nname = "sample"\nversion = "0.3"\n'
     )
     build(mirror, files, config_settings={"cmake.define.FROM_THE_RECIPE": "ON"})
     assert kernels(mirror) == {("_Z12scale_kernelPf", "gfx942")}
+    assert audit(mirror)["imported"] == ["sample", "sample._native"]
+    assert "cmake==" in (result(mirror) / "manifest.json").read_text()  # which only its backend asked for
     assert b"Requires-Dist: torch==2.9.1+rocm" in read(mirror, "METADATA")

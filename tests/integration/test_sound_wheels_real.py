@@ -6,7 +6,7 @@ import pytest
 
 from apex_wheels.toolchains.rocm_porting import porting_advice
 from tests.support.small_extension import BINDING, audit, build, extension, kernel, read
-from tools.mirror.toolchain import build_toolchain
+from tools.mirror.build import DEFAULT_ROOT
 
 ONLY_FOR_NVIDIA = kernel(
     before="""
@@ -76,7 +76,7 @@ def test_a_kernel_that_needs_porting_gets_advice_and_no_other_hint(mirror):
     ],
 )
 def test_the_advice_fits_what_hipcc_says(mirror_built, tmp_path, before, body, advice):
-    (tmp_path / "sdk").symlink_to(build_toolchain())
+    (tmp_path / "sdk").symlink_to(DEFAULT_ROOT / "rocm")
     (tmp_path / "k.hip").write_text(kernel(body, before).replace("cuda_runtime", "hip/hip_runtime"))
     command = ["sdk/bin/hipcc", "--offload-arch=gfx942", "--cuda-device-only", "-c", "k.hip"]
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
