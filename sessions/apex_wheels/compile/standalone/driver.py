@@ -135,6 +135,11 @@ def take_over_setuptools(plan: Plan) -> None:
     def build_one(command: Any, extension: Any) -> None:
         if plan.request["hip"] and isinstance(extension.extra_compile_args, dict):
             extension.extra_compile_args.pop("nvcc_dlink", None)  # HIP has no such step; the launcher sees to it
+        # ninja works in a folder of its own, from which a path above the project leads elsewhere.
+        extension.include_dirs = [
+            Path(folder).resolve().as_posix() if str(folder).startswith("..") else folder
+            for folder in extension.include_dirs
+        ]
         own = copy.copy(command)
         # torch writes one build.ninja in each. The object of ../x.cu must stay inside too.
         levels = max((Path(source).parts.count("..") for source in extension.sources), default=0)
