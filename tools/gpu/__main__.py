@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from tools.gpu.bench import PATCHED_2021, PORTED_2021, TODAY, open_bench, parser_for
+from tools.gpu.bench import PORTED_2021, TODAY, open_bench, parser_for
 from tools.gpu.schedule import Step, choose, run_all
 from tools.gpu.steps import MEGATRON, STEPS, from_elsewhere
 from tools.gpu.variants import OVERRUN, VARIANTS
@@ -38,7 +38,7 @@ def main():
         return True
     if options.also_test:
         steps.insert(0, Step("elsewhere", partial(from_elsewhere, result=options.also_test)))
-    bench = open_bench(parser, options, (TODAY, PORTED_2021, PATCHED_2021))
+    bench = open_bench(parser, options, (TODAY, PORTED_2021))
     for variant in (*VARIANTS, OVERRUN):
         bench.branch(TODAY, variant)
     failed = run_all(steps, bench, options.jobs)

@@ -34,9 +34,9 @@ def require(condition, complaint):
         raise Unproven(complaint)
 
 
-def checks_of(groups):
+def checks_of(groups, names=("*",)):
     """Patterns for `smoke.only`, for a job that shares the GPU."""
-    return [*(f"{group}: *" for group in groups), NO_HUGE_CASES]
+    return [*(f"{group}: {name}" for group in groups for name in names), NO_HUGE_CASES]
 
 
 @dataclass(frozen=True)

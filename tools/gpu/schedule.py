@@ -1,10 +1,9 @@
 """Runs named steps side by side, each after those that it needs."""
 
-import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -17,7 +16,7 @@ class Step:
     name: str
     work: Callable[..., str]  # takes the bench, and returns what it saw
     needs: str = ""  # an earlier step
-    alone: bool = False  # it measures time, so it waits for all earlier steps
+    alone: bool = False  # it measures time, so it waits for all other steps
 
 
 def choose(steps, patterns):
@@ -35,33 +34,37 @@ def choose(steps, patterns):
 
 
 def run_all(steps, bench, jobs):
-    """Returns the names of the steps that failed or could not run."""
-    slots, futures, started = threading.Semaphore(jobs), {}, time.monotonic()
+    """Of the steps that are ready, the earliest starts first. Returns those that failed or could not run."""
+    waiting, running, proven, started = list(steps), {}, {}, time.monotonic()
 
-    def run(step, earlier):
-        if step.alone:
-            wait(earlier)
-        if step.needs and not futures[step.needs].result():
-            print(f"NOT RUN  {step.name}: it needs {step.needs}", flush=True)
-            return False
-        with slots:
-            begun = time.monotonic()
-            proven, detail = _attempt(step, bench)
-        times = f"from {begun - started:.0f} to {time.monotonic() - started:.0f} s"
-        detail = detail.replace("\n", "\n    ")
-        print(f"{'ok' if proven else 'FAILED'}  {step.name} ({times})\n    {detail}", flush=True)
-        return proven
+    def is_ready(step):
+        return (not step.needs or step.needs in proven) and not (step.alone and running)
 
-    with ThreadPoolExecutor(len(steps)) as pool:
-        for step in steps:
-            futures[step.name] = pool.submit(run, step, list(futures.values()))
-    return [name for name, future in futures.items() if not future.result()]
+    with ThreadPoolExecutor(jobs) as pool:
+        while waiting or running:
+            step = next(filter(is_ready, waiting), None)
+            if step is None or len(running) == jobs:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    proven[running.pop(future)] = future.result()
+                continue
+            waiting.remove(step)
+            if step.needs and not proven[step.needs]:
+                print(f"NOT RUN  {step.name}: it needs {step.needs}", flush=True)
+                proven[step.name] = False
+            else:
+                running[pool.submit(_run, step, bench, started)] = step.name
+    return [step.name for step in steps if not proven[step.name]]
 
 
-def _attempt(step, bench):
+def _run(step, bench, started):
+    begun = time.monotonic()
     try:
-        return True, step.work(bench)
+        proven, detail = True, step.work(bench)
     except (Unproven, ApexWheelsError) as error:
-        return False, str(error)
+        proven, detail = False, str(error)
     except Exception:  # the other steps' results are still wanted
-        return False, traceback.format_exc()
+        proven, detail = False, traceback.format_exc()
+    times = f"from {begun - started:.0f} to {time.monotonic() - started:.0f} s"
+    detail = detail.replace("\n", "\n    ")
+    print(f"{'ok' if proven else 'FAILED'}  {step.name} ({times})\n    {detail}\n", end="", flush=True)
+    return proven

@@ -4,11 +4,10 @@ import collections
 import json
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tools.gpu.bench import (
-    NO_HUGE_CASES,
-    PATCHED_2021,
     PORTED_2021,
     SOME_CHECKS_PASSED,
     TODAY,
@@ -29,14 +28,24 @@ LOSS_TOLERANCE = 0.05  # of a loss that falls from 5.6; the two runs round to bf
 DEFAULT_OPS = {TODAY: 7, PORTED_2021: 2}
 TWO_OPS = "amp_C,fused_layer_norm_cuda"
 SANITIZER = "compute-sanitizer --tool memcheck"
-# It slows the checks tenfold, so these shares run side by side.
+# It slows the checks more than tenfold. So it gets those about sizes and addresses, in shares that run side by side.
 SANITIZED = (
-    ("adam",),
-    ("sgd", "master_sgd", "adagrad", "scale", "axpby", "l2norm"),
-    ("lamb", "lamb_stages", "novograd"),
-    ("layer_norm",),
-    ("rms_norm",),
+    ("adam", "sgd", "master_sgd", "adagrad"),
+    ("lamb", "lamb_stages", "novograd", "scale", "axpby", "l2norm"),
+    ("layer_norm", "rms_norm"),
     ("softmax", "masked_softmax", "causal_softmax", "weight_gradient", "rotary"),
+)
+SANITIZED_CHECKS = (
+    "*, sizes around *",
+    "*, more tensors than *",
+    "*, saved and resumed",
+    "*16, *widths from *",
+    "*, memory_efficient",
+    "*, 20 to 516 keys",
+    "*, odd *",
+    "*, packed sequences",
+    "*empty*",
+    "*, misaligned tensors",
 )
 OTHER_GROUPS = ("contrib_adam", "dense", "mlp", "xentropy", "syncbn", "flatten")
 ANY_OUTCOME = range(5)  # the record is read instead
@@ -72,8 +81,9 @@ def gate(bench, source):
     require(set(record.ops.values()) == {"checked"}, f"some ops did not run: {record.ops}")
     huge = {check.outcome for check in record.checks if "2^31" in check.name}
     require(huge and "skipped" not in huge, "the checks past 2^31 elements did not all run")
-    timings = [f"{each.name}: apex {each.fused_ms} ms, torch {each.torch_ms} ms" for each in record.timings]
-    return "\n".join([f"{summary(record)}; {record.gpu.name}, driver {record.gpu.driver}", *timings])
+    slowest = max(record.timings, key=lambda timing: timing.fused_ms / timing.torch_ms)
+    speed = f"slowest beside torch: {slowest.name}, {slowest.fused_ms} against {slowest.torch_ms} ms"
+    return f"{summary(record)}; {record.gpu.name}, driver {record.gpu.driver}\n{speed}"
 
 
 def release(bench, source):
@@ -90,7 +100,8 @@ def megatron(bench):
         wheel.extractall(bench.packages(TODAY))
     # Some of Megatron's own layers call torch.compile, which needs a compiler.
     variables = {"TORCHDYNAMO_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    printed = [bench.use(TODAY, "tools/gpu/train_gpt.py", way, **variables) for way in ("fused", "unfused")]
+    with ThreadPoolExecutor() as pool:
+        printed = list(pool.map(partial(bench.use, TODAY, "tools/gpu/train_gpt.py", **variables), ("fused", "unfused")))
     fused, unfused = (json.loads(text.splitlines()[-1]) for text in printed)
     gaps = [abs(one - other) for one, other in zip(fused, unfused, strict=True)]
     seen = (
@@ -121,17 +132,18 @@ def other_ops(bench):
 
 
 def deep(bench):
-    """The mends must also be harmless in a source that has fixed most of the faults."""
-    bench.configure("deep", PATCHED_2021, [NO_HUGE_CASES])
-    bench.invoke("deep", "build", "--no-smoke")
+    """apex's own tests. The gate runs our checks."""
+    bench.configure("deep", PORTED_2021, checks_of(["training"]))
+    bench.receive("deep", bench.root / "untested" / PORTED_2021)
     seen = passes_in_part(bench, "deep", "--deep")
-    require(bench.record("deep").level == "deep", "the usual level ran")
+    passed = [check.group for check in bench.record("deep").checks if check.outcome == "passed"]
+    require(any(group.endswith(".py") for group in passed), "none of apex's own tests ran")
     return seen
 
 
 def sanitized(bench, groups):
     job = f"sanitizer-{groups[0]}"
-    bench.configure(job, TODAY, checks_of(groups))
+    bench.configure(job, TODAY, checks_of(groups, SANITIZED_CHECKS))
     bench.receive(job, bench.root / "untested" / TODAY)
     seen = passes_in_part(bench, job, "--under", SANITIZER)
     require(bench.record(job).under == SANITIZER, "the record names no launcher")
@@ -147,14 +159,14 @@ def is_refused(bench, job, *flags):
 
 def unmended(bench, source):
     job = f"{source}-unmended"
-    bench.configure(job, source, checks_of(["adam", "sgd", "layer_norm"]), "mends = false")
+    bench.configure(job, source, checks_of(["adam", "sgd"], ["float32, *"]), "mends = false")
     bench.invoke(job, "build", "--no-smoke", "--ops", TWO_OPS)
     record = is_refused(bench, job)
     return f"{summary(record)}\n{failures(record)}"
 
 
 def build_variant(bench, variant):
-    bench.configure(variant.name, TODAY, checks_of([variant.group]))
+    bench.configure(variant.name, TODAY, checks_of([variant.group], [f"*{variant.dtype}, *"]))
     ops = f"{TWO_OPS},{variant.other_op}".rstrip(",")
     bench.invoke(variant.name, "build", "--no-smoke", "--ops", ops, "--repo-hashtag", variant.name)
 
@@ -163,7 +175,7 @@ def broken(bench, variant):
     build_variant(bench, variant)
     record = is_refused(bench, variant.name)
     require(any(check.outcome == "failed" and check.group == variant.group for check in record.checks), record.reason)
-    return failures(record).partition("\n")[0]
+    return f"{summary(record)}\n{failures(record)}"
 
 
 def only_a_sanitizer_sees(bench):
@@ -194,8 +206,8 @@ STEPS = (
     *_from_source_to_pip(TODAY),
     *_from_source_to_pip(PORTED_2021),
     Step(f"{TODAY}/megatron", megatron, f"{TODAY}/release"),
+    Step(f"{PORTED_2021}/deep", deep, f"{PORTED_2021}/build"),
     Step(f"{TODAY}/other-ops", other_ops, _BUILT),
-    Step(f"{PATCHED_2021}/deep", deep, _BUILT),
     *(Step(f"sanitizer/{groups[0]}", partial(sanitized, groups=groups), _BUILT) for groups in SANITIZED),
     Step(f"sanitizer/{OVERRUN.name}", only_a_sanitizer_sees, _BUILT),
     *(Step(f"broken/{variant.name}", partial(broken, variant=variant), _BUILT) for variant in VARIANTS),

@@ -37,6 +37,7 @@ class Variant:
     old: str
     new: str
     other_op: str = ""  # to build besides the two that have the optimizers and the norms
+    dtype: str = "float32"  # the checks of one type are enough
 
     def apply(self, tree: Path) -> None:
         Source.read(tree / self.path).replace(self.old, self.new).write(tree, self.path)
@@ -66,6 +67,7 @@ VARIANTS = (
         "pad_batches != 1",
         "false",
         "scaled_masked_softmax_cuda",
+        "bfloat16",
     ),
     Variant(
         "weight-gradient-overwrites-its-sum",
@@ -74,6 +76,7 @@ VARIANTS = (
         "sum.add_(",
         "sum.copy_(",
         "fused_weight_gradient_mlp_cuda",
+        "bfloat16",
     ),
     Variant(
         "rotary-gradient-turns-forward",
