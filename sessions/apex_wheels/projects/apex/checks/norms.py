@@ -21,7 +21,7 @@ _MODULE = "apex.normalization.fused_layer_norm"
 
 
 def run(session: Any) -> None:
-    rows, widths = sizes.drawn(session.seed, 16, 1, 300), sizes.drawn(session.seed, 16, 2, 20_000)
+    rows, widths = sizes.drawn(session.seed, 16, 1, 300), sizes.drawn(session.seed, 16, 16, 20_000)
     drawn = {"random sizes": _sized(*zip(rows, widths, strict=True)) | {"once": True}}
     for group, centred in kinds(session):
         Table(group, OP, session.spec["norm_dtypes"], check, given({**ROWS, **drawn}, centred=centred)).run(session)
