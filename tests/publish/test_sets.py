@@ -122,9 +122,11 @@ def test_without_a_common_torch_nothing_is_installed(desk, site, add, install, f
     add("alpha"), add("beta", torch=LATER_TORCH)
     desk.dev("publish")
     assert f"beta: torch {LATER_TORCH}" in install("--project", "all", code=1).err
-    assert "all-release2.9.txt" not in site.front_page()
+    page = site.front_page()
+    assert "all-release2.9.txt" not in page and "has no such line today" in page
+    assert f"torch {OLD_TORCH} for alpha; torch {LATER_TORCH} for beta" in page
     user = fresh()
-    assert "no-wheel-for-this-python" in user.run(file_line(site, "all", installer=installer), ok=False)
+    assert "no-torch-has-all-projects" in user.run(file_line(site, "all", installer=installer), ok=False)
     assert user.packages() == {}
 
 
@@ -153,9 +155,12 @@ def test_a_siblings_version_is_one_that_the_wheel_accepts(desk, site, add, fresh
 
 def test_a_wheel_whose_sibling_is_withdrawn_is_not_offered(desk, site, add, install, fresh):
     sibling = add("torchsort")
-    add("ourlib", requires=["torchsort"])
+    add("ourlib", requires=["torchsort"]), add("alpha")
     desk.dev("publish")
     desk.dev("yank", sibling.name)
+    assert set(ours(fresh().run(file_line(site, "all")))) == {"alpha"}, "it holds back no other project"
+    assert "leaves out ourlib, torchsort" in install("--project", "all").err
+    assert "leaves out ourlib" in site.front_page()
     assert "it needs torchsort" in install("--project", "ourlib", code=1).err
     assert "no-wheel-for-this-python" in fresh().run(file_line(site, "ourlib"), ok=False)
     assert "it needs torchsort" in site.front_page() and "ourlib @" not in site.front_page()

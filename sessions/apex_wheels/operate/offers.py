@@ -58,10 +58,16 @@ class User:
         return ["uv" if shutil.which("uv") else uv_program(), "pip", "install", "--python", str(self.python.executable)]
 
     def all_projects(self, channel: Published) -> list[str]:
-        """Those that are released for this GPU. If there are none, those in staging."""
-        offers = [offer for family in self.families for offer in channel.listed(family) if offer.entry.is_offered]
-        released = [offer for offer in offers if not offer.staging]
-        return sorted({offer.entry.project for offer in released or offers})
+        """Those that are released for this GPU and lack no sibling. If there are none, those in staging."""
+
+        def installable(with_staged: bool) -> set[str]:
+            def counts(offer: Offer) -> bool:
+                return with_staged or not offer.staging
+
+            stocks = [Stock(channel.listed(family), usable=counts) for family in self.families]
+            return {name for stock in stocks for branch in stock.branches for name in stock.projects(branch)}
+
+        return sorted(installable(with_staged=False) or installable(with_staged=True))
 
     def choose(self, channels: Sequence[Published], projects: Sequence[str]) -> Choice | None:
         """Of two that are as good, the one from the earlier channel."""

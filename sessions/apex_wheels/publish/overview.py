@@ -97,6 +97,7 @@ class Row:
     pythons: list[str]
     cells: dict[str, CellView]  # by project
     file: FileView | None  # for all projects
+    disagreement: str  # why there is none
 
 
 class FamilyView:
@@ -135,7 +136,9 @@ class FamilyView:
             )
             for project, by_python in offers.items()
         }
-        return Row(branch, pythons, cells, self._file(ALL, branch))
+        file, stock = self._file(ALL, branch), self._stocks[not self._stocks[False].projects(branch)]
+        disagreement = stock.newest_torches(branch) if not file and stock.projects(branch) else ""
+        return Row(branch, pythons, cells, file, disagreement)
 
     def _shown(self, offers: Sequence[Offer]) -> list[WheelView]:
         """Of one project, branch and Python, the best first."""

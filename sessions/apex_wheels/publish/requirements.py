@@ -36,7 +36,9 @@ def requirements_files(stock: Stock, staging: bool, revisions: Mapping[str, int]
 def _remarks(stock: Stock, project: str, branch: str, sets: Mapping[str, Sequence[Offer]]) -> list[str]:
     remarks = [f"# Python {python}: {text}" for python, wheels in sets.items() if (text := stock.compromise(wheels))]
     if project == ALL and (absent := stock.absent_from(branch)):
-        remarks.append(f"# This torch branch has no wheel of {', '.join(absent)}.")
+        remarks.append(f"# It leaves out {', '.join(absent)}, of which no wheel is offered for this torch branch.")
+    if project == ALL and not sets and stock.projects(branch):
+        remarks.append(f"# No one torch has all projects. {stock.newest_torches(branch)}")
     return remarks
 
 
@@ -52,5 +54,6 @@ def _dead_end(project: str, pythons: Sequence[str], index_url: str) -> str:
     """Fails in any other Python, with an address that says why. A bare name would let another index answer."""
     name = project.replace("-", "_")
     marker = " and ".join(f'python_version != "{python}"' for python in pythons)
-    line = f"{project} @ {index_url}no-wheel-for-this-python/{name}-0-py3-none-any.whl"
+    why = "no-torch-has-all-projects-for-this-python" if project == ALL else "no-wheel-for-this-python"
+    line = f"{project} @ {index_url}{why}/{name}-0-py3-none-any.whl"
     return f"{line} ; {marker}" if marker else line

@@ -64,11 +64,12 @@ class Stock:
         return sorted((python for each, python in self._newest if each == branch), key=parse_version)
 
     def projects(self, branch: str) -> list[str]:
-        """Those that have a wheel for this torch branch."""
-        return sorted({name for python in self.pythons(branch) for name in self._newest[branch, python]})
+        """Those that can be installed on this torch branch. One whose sibling is gone must not stop the others."""
+        names = {name for python in self.pythons(branch) for name in self._newest[branch, python]}
+        return sorted(name for name in names if self.newest_sets([name], branch))
 
     def absent_from(self, branch: str) -> list[str]:
-        """The projects that have wheels only for other branches."""
+        """The other projects that have a wheel."""
         return sorted({name for newest in self._newest.values() for name in newest} - set(self.projects(branch)))
 
     def newest_set(self, projects: Collection[str], branch: str, python: str) -> list[Offer] | None:
@@ -91,6 +92,18 @@ class Stock:
         origin = wheels[0].origin
         newest = self._newest[origin.branch, origin.python]
         return compromise(wheels, [newest[wheel.entry.project] for wheel in wheels])
+
+    def newest_torches(self, branch: str) -> str:
+        """Shows where the projects disagree, if no set has them all."""
+        projects, found = self.projects(branch), []
+        for python in self.pythons(branch):
+            by_torch: dict[str, list[str]] = defaultdict(list)
+            for name in projects:
+                offer = self._newest[branch, python].get(name)
+                by_torch[f"torch {offer.origin.torch.version} for" if offer else "no wheel of"].append(name)
+            listed = "; ".join(f"{torch} {', '.join(names)}" for torch, names in by_torch.items())
+            found.append(f"Python {python}: {listed}.")
+        return " ".join(found)
 
     def set_around(self, offer: Offer) -> list[Offer] | None:
         """This very wheel, and the siblings that it needs."""

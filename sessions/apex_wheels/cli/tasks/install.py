@@ -115,6 +115,10 @@ def _projects(text: str, config: Config, channel: "Published", user: "User") -> 
     if ALL in names or not (text or DEFAULT_PROJECT.name in anywhere):
         everything = user.all_projects(channel) or anywhere
         names = list(dict.fromkeys([*everything, *(name for name in names if text and name != ALL)]))
+        if left_out := [name for name in anywhere if name not in names]:
+            logger.warning(
+                "This leaves out %s, of which no released wheel is offered for this GPU.", ", ".join(left_out)
+            )
     return [known(name, anywhere, "project") for name in names]
 
 
