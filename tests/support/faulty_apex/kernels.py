@@ -75,8 +75,9 @@ def fused_layer_norm_cuda():
 
     def backward_affine(slope, mean, scale, inputs, shape, weight, bias, eps, memory_efficient=False):
         crash_if(not inputs.numel())
-        normal = (by_address(inputs).view(len(mean), -1) - mean[:, None]) * scale[:, None]
-        slope, raised = slope.view(normal.shape), weight.where(weight.abs() >= eps, eps).flatten()
+        rows, raised = by_address(inputs).view(len(scale), -1), weight.where(weight.abs() >= eps, eps).flatten()
+        normal = (rows - bias.flatten()) / raised if memory_efficient else (rows - mean[:, None]) * scale[:, None]
+        slope = slope.view(normal.shape)
         scaled = slope * weight.flatten()
         gradient = slope * raised - scaled.mean(1, keepdim=True) - normal * (scaled * normal).mean(1, keepdim=True)
         results = [(gradient * scale[:, None]).view(inputs.shape), (slope * normal).sum(0), slope.sum(0)]

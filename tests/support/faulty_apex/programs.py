@@ -305,6 +305,18 @@ def zero_weights():
 
 
 @program
+def zero_weights__memory_efficient():
+    library, inputs, slope, weight = op("fused_layer_norm_cuda"), random(3, 8), random(3, 8), random(8).sign() / 2
+    output, _, scale = library.forward_affine(inputs, (8,), weight, weight, 1.0)
+    try:
+        ours = library.backward_affine(slope, None, scale, output, (8,), weight, weight, 1.0, True)[0]
+    except TypeError:
+        raise SkipTest("this source has no memory_efficient") from None
+    leaf = inputs.clone().requires_grad_()
+    same([ours], torch.autograd.grad(functional.layer_norm(leaf, (8,), weight, weight, 1.0), leaf, slope))
+
+
+@program
 def norm_autocast():
     from apex.normalization import FusedLayerNorm
 
