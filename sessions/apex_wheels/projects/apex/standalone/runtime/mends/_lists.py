@@ -26,7 +26,8 @@ _MOST_REMEMBERED = 1024  # the set of parameters with a gradient may differ in e
 
 
 class _InOrder(NamedTuple):
-    contiguous: dict[int, bool]  # by position, for the few tensors whose shape allows more than one layout
+    pick: Function | None  # takes from a list the few tensors whose shape allows more than one layout
+    contiguous: list[bool]  # what they should say, first the gradients and then the parameters
     watchers: list[Any]  # forget this entry when a tensor dies, for another may then take its identity
 
 
@@ -111,10 +112,8 @@ def _is_usual_step(lists: Lists) -> bool:
         if usual:
             _remember(key, state)
         return usual
-    for index, contiguous in known.contiguous.items():
-        if gradients[index].is_contiguous() != contiguous or parameters[index].is_contiguous() != contiguous:
-            return False
-    return True
+    pick = known.pick
+    return not pick or list(map(torch.Tensor.is_contiguous, pick(gradients) + pick(parameters))) == known.contiguous
 
 
 def _remember(key: bytes, state: Sequence[Tensor]) -> None:
@@ -123,8 +122,11 @@ def _remember(key: bytes, state: Sequence[Tensor]) -> None:
 
     if len(_in_order) >= _MOST_REMEMBERED:
         _in_order.clear()
-    contiguous = {index: tensor.is_contiguous() for index, tensor in enumerate(state) if _has_two_layouts(tensor.shape)}
-    _in_order[key] = _InOrder(contiguous, [weakref.ref(tensor, forget) for tensor in state])
+    watched = [index for index, tensor in enumerate(state) if _has_two_layouts(tensor.shape)]
+    watched *= 2 if len(watched) == 1 else 1  # or itemgetter would give no tuple
+    pick = operator.itemgetter(*watched) if watched else None
+    contiguous = [state[index].is_contiguous() for index in watched]
+    _in_order[key] = _InOrder(pick, contiguous * 2, [weakref.ref(tensor, forget) for tensor in state])
 
 
 def _has_two_layouts(shape: Any) -> bool:
