@@ -97,7 +97,7 @@ def _manifest(root, wheel, spec, ops):
         tool=Source(repo="file:///tool", commit=None),
         tool_version="0",
         projects=("apex",),
-        recipes={"apex": config.projects["apex"].changed(smoke=spec)},
+        recipes={"apex": config.projects["apex"].changed(smoke=spec, tests=("test", "tests"))},
         build=config.build,
         families={FAMILY: config.families[FAMILY]},
         sources={},
