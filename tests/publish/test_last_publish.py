@@ -71,6 +71,36 @@ def test_a_wheel_for_an_older_torch_wins_only_for_those_who_name_that_torch(desk
     assert "1.10+a" not in offered(site)
 
 
+@pytest.mark.parametrize("pythons", [">=3.10", ">=3.11"])
+def test_a_pure_wheel_is_not_outranked_by_an_earlier_one_from_another_python(desk, site, build, users, public, pythons):
+    build("3.10", version=f"{OLD}.hz", pure=True), build(version=f"{OLD}.hy", pure=True)
+    desk.dev("publish")
+    assert len(offered(site)) == 2
+    build(version=f"{OLD}.ha", pure=True, pythons=pythons)
+    said = desk.dev("publish").out
+    if pythons == ">=3.10":
+        assert users() == {f"{OLD}.ha"} and f"it is superseded by {OLD}.ha" in said
+    else:  # Python 3.10 has no other
+        assert f"{OLD}.hz" in offered(site) and f"Plain pip takes {OLD}.hz" in said
+    desk.dev("verify-index")
+
+
+def test_staging_says_that_install_stays_with_the_released_wheel(desk, build, users, public):
+    build()
+    desk.dev("publish")
+    assert "`install`" not in desk.dev("publish", "--staging").out
+    build(version=f"{OLD}.2", smoke=None)
+    assert f"`install` keeps taking {OLD}." in desk.dev("publish", "--staging").out
+    assert users([]) == {OLD}
+
+
+@pytest.mark.parametrize("address", ["git+https://s3cret@example.org/h.git", "https://example.org/h.zip?token=s3cret"])
+def test_a_wheel_whose_requirement_holds_a_login_is_refused(desk, site, address):
+    desk.build(requires=[f"helper @ {address}"])
+    said = desk.dev("publish", code=3).err
+    assert "password or token" in said and "s3cret" not in said and not site.snapshot()
+
+
 def test_a_replay_of_an_older_lock_does_not_set_users_back(desk, site, monkeypatch):
     def replayed(version):
         wheel = desk.build(version=version)

@@ -14,7 +14,7 @@ from tests.support.sites import FAMILY, INDEX, STAGING, Desk
 SANITIZER = "env LICENSE_KEY=s3cret tool"
 
 
-def run_on_gpu(desk, outcome="passed", arch="gfx942", checks=("sums",), **fields):
+def run_on_gpu(desk, outcome="passed", arch="gfx942", checks=("sums",), more=(), **fields):
     (folder,) = desk.dist.iterdir()
     manifest = Manifest.read(folder / "manifest.json")
     record = SmokeRecord(
@@ -26,7 +26,7 @@ def run_on_gpu(desk, outcome="passed", arch="gfx942", checks=("sums",), **fields
         wheel_sha256=manifest.wheel.sha256,
         gpu=Gpu(name="A card", arch=arch, driver="6"),
         finished=datetime.now(UTC),
-        checks=tuple(Check(group="recipe", name=name, outcome=outcome, detail="s3cret") for name in checks),
+        checks=(*(Check(group="recipe", name=name, outcome=outcome, detail="s3cret") for name in checks), *more),
         asked=dict.fromkeys((f"recipe: {name}" for name in checks), "") | manifest.recipe.smoke.asked(None),
     )
     Verdicts(folder).save(record.changed(**fields))
@@ -143,6 +143,24 @@ def test_only_a_pass_of_what_failed_lifts_a_failure(desk, other, site, joined, f
     assert len(offered(site)) == 1
     desk.dev("publish", code=3)  # it has not heard of the pass, and its old failure is no news
     assert len(offered(site)) == 1
+
+
+@pytest.mark.parametrize("where", ["in the same folder", "on a later build"])
+def test_a_pass_that_skipped_the_failed_check_does_not_lift_it(desk, other, site, where):
+    def run(desk, outcome, on_two_gpus):
+        outcomes = {"one GPU": "passed", "two GPUs": on_two_gpus, "large": "skipped"}
+        run_on_gpu(desk, outcome, checks=(), more=[Check(group="adam", name=n, outcome=o) for n, o in outcomes.items()])
+
+    desk.release()
+    run(desk, "failed", "failed")
+    desk.dev("publish", code=3)
+    if where == "on a later build":
+        (desk := other).build(smoke=None)
+    run(desk, "passed", "skipped")
+    assert "skips nothing that failed" in desk.dev("publish", code=3).err and not offered(site)
+    run(desk, "passed", "passed")
+    desk.dev("publish")
+    assert offered(site)
 
 
 def test_a_pass_on_another_chip_of_the_family_does_not_lift_a_failure(desk):

@@ -104,6 +104,7 @@ def make_result(
     built_against=None,
     record=None,
     mends=None,
+    pure=False,
     **lock_options,
 ):
     """Write one cell's result under `dist`, replacing an earlier one, and give its wheel's path."""
@@ -112,7 +113,7 @@ def make_result(
     folder = dist / cell.name if project == "apex" else dist / cell.name / project
     for old in [*folder.glob("*.whl"), *folder.glob(SMOKE_NAME)]:
         old.unlink()
-    name, interpreter = lock.recipes[project].distribution, "cp" + python.replace(".", "")
+    name, interpreter = lock.recipes[project].distribution, "py3" if pure else "cp" + python.replace(".", "")
     own_torch = built_against and Manifest.read(built_against.with_name(MANIFEST_NAME)).wheel
     torch_version = own_torch.version if own_torch else lock.packages["only"].torch
     needs = [*requires, *([] if name == "torch" else [f"torch=={torch_version}"])]

@@ -138,9 +138,12 @@ class Admission:
 class Prospects:
     """Tells a publisher where users will get another wheel than the one just published."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, released: Catalog | None = None) -> None:
+        """`released` goes with a catalog of staging."""
         self._current = catalog.current()
-        shown = [entry for entry, mark in as_shown(catalog.files) if mark is None]
+        self._released = released.current() if released else {}
+        self._marks = {entry.name: mark for entry, mark in as_shown(catalog.files)}
+        shown = [entry for entry in catalog.files if self._marks.get(entry.name, "") is None]
         self._takeable = [entry for entry in shown if not entry.origin or self._current[entry.cell] is entry]
 
     def why_behind(self, entry: Entry) -> str | None:
@@ -154,13 +157,27 @@ class Prospects:
             "To replace that, publish again without APEX_WHEELS_LOCK."
         )
 
-    def for_plain_pip(self, entry: Entry) -> str | None:
-        rivals = taken_instead(entry, self._takeable)
-        if not rivals or self.why_behind(entry):
+    def for_install(self, entry: Entry) -> str | None:
+        released = self._released.get(entry.cell)
+        if released is None or released.name == entry.name:
             return None
+        return (
+            f"Until it is released, `install` keeps taking {released.version}. The lines below take the staged wheel."
+        )
+
+    def for_plain_pip(self, entry: Entry) -> str | None:
+        if self.why_behind(entry):
+            return None
+        if mark := self._marks.get(entry.name):
+            return f"For plain pip it is {mark}, a later wheel that fits this Python too."
+        rivals = taken_instead(entry, self._takeable)
+        if not rivals:
+            return None
+        if rivals[0].origin and rivals[0].stack == entry.stack and rivals[0].cell[1] == entry.cell[1]:
+            return f"Plain pip takes {rivals[0].version}, which was built for another Python and fits this one too."
         needs_flag = ", and add --pre" if entry.rank.is_prerelease else ""
         return (
-            f"Asked only for {entry.project}, pip takes {rivals[0].version}, which is for another torch or Python. "
+            f"Asked only for {entry.project}, pip takes {rivals[0].version}, which is for another torch. "
             f"Name this wheel's torch too{needs_flag}."
         )
 

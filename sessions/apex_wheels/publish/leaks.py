@@ -49,9 +49,8 @@ def find(seen: Inventory) -> Iterator[Leak]:
         if path.startswith(RECORDS):
             return _in_record(path, content)
         if path.endswith(".metadata"):
-            headers = content.partition(b"\n\n")[0]  # the rest is a README, which may show a login as an example
             remedy = f"the wheel holds it too, so delete both files and run --repair. {WAS_PUBLIC}"
-            return Leak(path, remedy, repairable=False) if holds_one(headers) else None
+            return Leak(path, remedy, repairable=False) if is_in_metadata(content) else None
         if path == CATALOG_NAME and addresses:
             return Leak(path, _COPY_TORCH)
         return Leak(path, REMOVE) if holds_one(content, texts) else None
@@ -68,6 +67,11 @@ def holds_one(content: bytes, texts: Collection[str] = ()) -> bool:
         strings = [html.unescape(text)]
     whole = "\n".join(strings)
     return redact(whole) != whole or any(suspect in whole for suspect in texts)
+
+
+def is_in_metadata(metadata: bytes) -> bool:
+    headers = metadata.partition(b"\n\n")[0]  # the rest is a README, which may show a login as an example
+    return holds_one(headers)
 
 
 def free_texts(index: Index) -> set[str]:

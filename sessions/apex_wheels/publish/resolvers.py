@@ -5,8 +5,11 @@ So the page marks as yanked each wheel that would be taken in place of a better 
 address or its exact version, and loses the mark when the better one is withdrawn.
 """
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Sequence
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import parse_wheel_filename
 
 from apex_wheels.publish.catalog import Entry
@@ -19,13 +22,22 @@ def as_shown(entries: Sequence[Entry]) -> list[tuple[Entry, str | None]]:
     offered = sorted((entry for entry in entries if entry.is_offered), key=lambda entry: entry.precedence)
     best_of_cell = {entry.cell: entry for entry in offered}
     best_of_stack = {(entry.cell, entry.stack): entry for entry in offered}  # for those who name an older torch
+    # A pure-Python wheel installs in every Python, so it competes with those of the other Pythons' cells.
+    portable = defaultdict(list)
+    for entry in best_of_stack.values():
+        if entry.name.endswith("-none-any.whl") or "-abi3-" in entry.name:
+            portable[entry.cell[:2], entry.stack].append(entry)
+
+    def later_stand_ins(entry: Entry) -> list[Entry]:
+        others = portable.get((entry.cell[:2], entry.stack), ())
+        return [other for other in others if _turn(other) > _turn(entry) and _fits(other, entry.cell[2])]
 
     def mark(entry: Entry) -> str | None:
         if entry.yanked is not None or not entry.origin:
             return entry.yanked
         if entry.origin.failed:
             return _FAILED + entry.origin.untested
-        for best in (best_of_cell[entry.cell], best_of_stack[entry.cell, entry.stack]):
+        for best in (best_of_cell[entry.cell], best_of_stack[entry.cell, entry.stack], *later_stand_ins(entry)):
             if best is not entry and entry.rank >= best.rank:
                 return _SUPERSEDED + best.version
         return None
@@ -45,17 +57,27 @@ def is_own_mark(reason: str) -> bool:
 
 def taken_instead(entry: Entry, takeable: Sequence[Entry]) -> list[Entry]:
     """Those of the unmarked files that a resolver in the wheel's Python would prefer, the highest first."""
-    assert entry.origin
-    interpreters = {"py3", "cp" + entry.origin.python.replace(".", "")}
 
     def wins(other: Entry) -> bool:
         return other.rank > entry.rank or (entry.rank.is_prerelease and not other.rank.is_prerelease)
 
-    def fits(other: Entry) -> bool:
-        if not other.name.endswith(".whl"):
-            return True
-        tags = [tag for tag in parse_wheel_filename(other.name)[3] if not tag.platform.startswith(("win", "macosx"))]
-        return any(tag.interpreter in interpreters or tag.abi == "abi3" for tag in tags)
+    rivals = [other for other in takeable if other.project == entry.project and wins(other)]
+    fitting = [other for other in rivals if _fits(other, entry.cell[2])]
+    return sorted(fitting, key=lambda other: other.rank, reverse=True)
 
-    rivals = [other for other in takeable if other.project == entry.project and wins(other) and fits(other)]
-    return sorted(rivals, key=lambda other: other.rank, reverse=True)
+
+def _turn(entry: Entry) -> int:
+    return entry.origin.turn if entry.origin else 0
+
+
+def _fits(entry: Entry, python: str) -> bool:
+    """Whether an installer in that Python on Linux would consider the file."""
+    with contextlib.suppress(InvalidSpecifier):  # installers ignore such a one
+        if not SpecifierSet(entry.requires_python or "").contains(f"{python}.99"):
+            return False
+    if not entry.name.endswith(".whl"):
+        return True
+    own = "cp" + python.replace(".", "")
+    stable = {f"cp3{minor}" for minor in range(int(python.partition(".")[2]))}
+    tags = [tag for tag in parse_wheel_filename(entry.name)[3] if not tag.platform.startswith(("win", "macosx"))]
+    return any(tag.interpreter in ("py3", own) or (tag.abi == "abi3" and tag.interpreter in stable) for tag in tags)

@@ -38,6 +38,7 @@ class Fact(Model):
     deep: bool = False
     launcher: str | None = None  # a digest of the command under which it passed, or which found the fault
     parts: tuple[str, ...] = ()  # of the test: those that ran in a pass, or those that failed
+    unpassed: tuple[str, ...] = ()  # a short digest of each single check that a pass skipped, or that failed
     known_faults: tuple[str, ...] = ()
     only_loaded: tuple[str, ...] = ()
     after: tuple[str, ...] = ()  # the ids of the facts that its folder already held
@@ -66,6 +67,7 @@ class Fact(Model):
             deep=record.level == "deep" if passed else record.failed_deep,
             launcher=launcher and launcher_digest(launcher),
             parts=_parts(record),
+            unpassed=_unpassed(public),
             known_faults=public.known_faults,
             only_loaded=public.only_loaded,
             after=tuple(after),
@@ -106,6 +108,7 @@ class Fact(Model):
             and self.deep >= failure.deep
             and self.launcher == failure.launcher
             and set(self.parts) >= set(failure.parts)
+            and set(self.unpassed).isdisjoint(failure.unpassed)
         )
 
     @property
@@ -114,8 +117,10 @@ class Fact(Model):
         command = "`invoke smoke --deep`" if self.deep else "`invoke smoke`"
         where = f" on {self.chip}" if self.chip else ""
         checks = f" that runs {', '.join(self.parts)}" if self.parts else ""
+        checks += " and skips nothing that failed" if self.unpassed else ""
         launcher = ", first with the same --under command and then without it" if self.launcher else ""
-        return f"Only a later pass of {command}{where}{checks} clears that{launcher}."
+        mistake = " If a check was itself wrong, correct it under the same name." if self.unpassed else ""
+        return f"Only a later pass of {command}{where}{checks} clears that{launcher}.{mistake}"
 
 
 class Verdict(Model):
@@ -228,3 +233,10 @@ def _parts(record: SmokeRecord) -> tuple[str, ...]:
     else:  # after a crash, nobody knows which part was to blame
         parts = [part_of(check) for check in record.checks if check.outcome == "failed" and check.blocking] or [*asked]
     return tuple(sorted(set(parts)))
+
+
+def _unpassed(record: SmokeRecord) -> tuple[str, ...]:
+    """A machine with one GPU, or with less free memory, passes a group without running all of its checks."""
+    skipped = [check.title for check in record.checks if check.outcome == "skipped"]
+    titles = skipped if record.outcome == "passed" else record.failed_checks
+    return tuple(sorted({fingerprint(title)[:8] for title in titles}))

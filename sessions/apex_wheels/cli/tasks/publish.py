@@ -133,7 +133,8 @@ def _described(plan: "IndexPlan", base: str) -> Iterator[dict[str, Any]]:
     from apex_wheels.publish.lines import PIP, UV, shared_command, shared_name
 
     index_url, entries = plan.index.url(base), plan.outcome.by_name()
-    stock, prospects = plan.admission.stock(plan.outcome, base), Prospects(plan.outcome)
+    stock = plan.admission.stock(plan.outcome, base)
+    prospects = Prospects(plan.outcome, plan.admission.twin if plan.index.staging else None)
     for step in plan.steps:
         entry = entries[step.name]
         assert entry.origin
@@ -150,7 +151,11 @@ def _described(plan: "IndexPlan", base: str) -> Iterator[dict[str, Any]]:
             "action": step.action,
             "verdict": entry.origin.verdict.label,
             "uploads": [*step.copies, *step.files],
-            "notes": [*lines.notes, *mends, *filter(None, [prospects.for_plain_pip(entry)])],
+            "notes": [
+                *lines.notes,
+                *mends,
+                *filter(None, [prospects.for_plain_pip(entry), prospects.for_install(entry)]),
+            ],
             "warnings": [behind] if behind else [],
             "index_url": index_url,
             "pip": lines.command(PIP),
