@@ -97,10 +97,6 @@ class SmokeRecord(Stored):
         """Whether it says something of the wheel, and not of the machine or of a damaged copy."""
         return self.outcome != "not tested" and self.failure != "wheel changed"
 
-    def lifts(self, failure: "SmokeRecord") -> bool:
-        """Whether this pass, if it came later, answers that failure."""
-        return self.level == "deep" or not failure.failed_deep
-
     @property
     def failed_deep(self) -> bool:
         """Then a pass at the usual level says nothing about what failed."""
