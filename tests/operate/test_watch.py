@@ -135,8 +135,22 @@ def test_a_project_is_watched_from_inside_its_own_folder(world, watch):
     write_files(world.home, {"tiny_ext/__init__.py": '__version__ = "2.1.3"\n'})
     assert "Changed: tiny_ext/__init__.py\n" in watching.until()
     assert list(world.result().glob("tiny_ext/tiny_ext-2.1.3*.whl"))
-    write_files(world.home, {"requirements.txt": "numpy\n"})
-    assert "If requirements.txt now names other requirements" in watching.until()
+    assert watching.stop() == 130
+
+
+def test_new_settings_are_built_and_wrong_ones_build_nothing(world, watch):
+    source = world.apex / "csrc/norm.cu"
+    source.write_text("const char* norm() { return WORD; }\n")
+    world.configure("build", device_flags=['-DWORD="first_word"'])
+    watching = watch("build", "--source-dir", world.apex)
+    assert watching.until().count("building, because") == 1
+
+    (world.home / "apex-wheels.toml").write_text("[build")
+    watching.until("The watch goes on")
+    save(source, f"{source.read_text()}// edited\n")
+    world.configure("build", device_flags=['-DWORD="second_word"'])
+    assert watching.until().count("building, because") == 1
+    assert holds(world.wheel(), "second_word")
     assert watching.stop() == 130
 
 

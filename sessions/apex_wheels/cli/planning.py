@@ -79,9 +79,10 @@ class Planner:
         self._flags, self._home, self._wait = flags, home, wait
         self._cells: dict[Cell, None] = {}
         self._siblings: list[str] = []  # taken in because the named projects need them
-        self._choose_projects()
+        self.read_settings()
 
-    def _choose_projects(self) -> None:
+    def read_settings(self) -> None:
+        """And choose the projects. The next lock asks every upstream again."""
         flags, home, wait = self._flags, self._home, self._wait
         plain = Setup.load(home=home)
         self.replayed = plain.replayed_lock()
@@ -146,7 +147,7 @@ class Planner:
         while with_packages and (missing := set(self._resolver.missing_siblings(cells)) - set(self._siblings)):
             logger.info("Also building %s, which the others need", ", ".join(sorted(missing)))
             self._siblings += sorted(missing)
-            self._choose_projects()
+            self.read_settings()
         return self._resolver.lock(list(self._cells), with_packages=with_packages, ask=self._ask_backend)
 
     def _ask_backend(self, lock: Lock, cell: Cell, project: str) -> BackendAnswer | None:

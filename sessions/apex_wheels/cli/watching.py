@@ -1,15 +1,18 @@
 """`build --watch`: which flags it goes with, and a loop that no failed build ends."""
 
+import logging
 import sys
 from collections.abc import Callable
 
 from apex_wheels.cli.common import plain
 from apex_wheels.cli.planning import Planner
 from apex_wheels.operate.watch import Watch, folders_in
+from apex_wheels.plan.config import Config
 from apex_wheels.records.lock import Lock
 from apex_wheels.system.errors import ApexWheelsError, UsageError, explained
 from apex_wheels.system.workspace import typed_path
 
+logger = logging.getLogger(__name__)
 _NO_FOLDER = ("--watch needs a folder to watch.", "Name it with --source-dir FOLDER or --project FOLDER.")
 
 
@@ -32,7 +35,20 @@ def build_on_each_save(planner: Planner, first: Lock, build: Callable[[Lock], No
         build(first)  # it fails and says why: the lock is made once, so no save could mend it
     if not folders_in(first):
         raise UsageError(*_NO_FOLDER)
-    for lock in Watch(first, planner.setup.config, planner.setup.workspace).locks():
+    cells = [entry.cell for entry in first.cells.values()]
+
+    def replan(config: Config) -> tuple[Lock, Config] | None:
+        planner.read_settings()
+        if planner.setup.config == config:
+            return None
+        logger.info("\nThe settings or the recipe have changed, so the lock is made again.")
+        lock = planner.lock(cells)
+        if not folders_in(lock):
+            problem = lock.problem_of(cells[0], planner.project)
+            raise problem.error() if problem else UsageError(*_NO_FOLDER)
+        return lock, planner.setup.config
+
+    for lock in Watch(first, planner.setup.config, planner.setup.workspace, replan).locks():
         try:
             planner.setup.workspace.create()  # `git clean` may have taken it
             build(lock)

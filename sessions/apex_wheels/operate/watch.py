@@ -1,14 +1,17 @@
-"""Following the folders that a lock was made from: each save gives a new lock, in which nothing else has moved."""
+"""Following the folders that a lock was made from: each save gives a new lock, in which nothing else has moved.
+
+Only other settings make the whole lock anew.
+"""
 
 import contextlib
 import fnmatch
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from apex_wheels.plan.config import CONFIG_NAME, Config
+from apex_wheels.plan.config import Config, settings_files
 from apex_wheels.plan.editor_files import EDITOR_FILES
 from apex_wheels.plan.folder import snapshot
 from apex_wheels.plan.series import patches_for, refuse_strays
@@ -21,11 +24,12 @@ from apex_wheels.system.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 _LOGS = ("*.log", "nohup.out")  # as in `| tee build.log`, where each build would start the next
-# The lock was made from these too: the settings and what the project requires.
-_READ_ONCE = (CONFIG_NAME, "setup.py", "setup.cfg", "pyproject.toml", "requirements*.txt")
+_RECIPE_SOURCES = ("setup.py", "setup.cfg", "pyproject.toml")  # a project without a recipe gets one from these
 _SETTLE_SECONDS = 0.3
 
 Snapshots = Mapping[str, Source]  # by project
+# A new lock and its settings, if the settings are no longer these.
+Replan = Callable[[Config], tuple[Lock, Config] | None]
 
 
 def folders_in(lock: Lock) -> Snapshots:
@@ -33,9 +37,14 @@ def folders_in(lock: Lock) -> Snapshots:
 
 
 class Watch:
-    def __init__(self, lock: Lock, config: Config, workspace: Workspace) -> None:
-        self._lock, self._workspace, self._cache = lock, workspace, config.git_cache(workspace.cache)
-        self._config = config
+    def __init__(self, lock: Lock, config: Config, workspace: Workspace, replan: Replan) -> None:
+        self._workspace, self._replan = workspace, replan
+        self._settings_read: object = None
+        self._follow(lock, config)
+
+    def _follow(self, lock: Lock, config: Config) -> None:
+        workspace = self._workspace
+        self._lock, self._config, self._cache = lock, config, config.git_cache(workspace.cache)
         self._folders = {name: Path(source.repo) for name, source in folders_in(lock).items()}
         if workspace.root in self._folders.values():
             raise UsageError(
@@ -56,7 +65,7 @@ class Watch:
             lock = self._with(saved)
 
     def _with(self, saved: Snapshots) -> Lock:
-        """The first lock with these snapshots, and with the patches as they are now."""
+        """The lock with these snapshots, and with the patches as they are now."""
         sources = dict(self._lock.sources)
         for key, branch in {entry.sources: entry.torch for entry in self._lock.cells.values()}.items():
             if sources[key].problem:
@@ -78,25 +87,40 @@ class Watch:
         """Events only say when to look. Contents decide, so the first look finds what was saved during the build."""
         said, folders = "", list(self._folders.values())
         waiting = f"Watching {', '.join(map(str, folders))}. Ctrl-C ends the watch."
-        with contextlib.closing(stirrings(folders, self._matters)) as events:
+        with contextlib.closing(stirrings(folders, self._matters, self._settings)) as events:
             while True:
                 next(events)
                 try:
                     now = self._look()
+                    changed = [path for name in now for path in self._changes(built[name], now[name])]
+                    if self._take_new_settings(changed):
+                        return folders_in(self._lock)
                 except (ApexWheelsError, OSError) as error:
                     if said != (said := str(error)):
                         logger.warning("%s\nThe watch goes on.", error)
                     continue
-                if changed := [path for name in now for path in self._changes(built[name], now[name])]:
+                if changed:
                     more = f" and {len(changed) - 3} more" if changed[3:] else ""
                     logger.info("\nChanged: %s%s", ", ".join(changed[:3]), more)
-                    if locked := [path for path in changed if any(map(Path(path).match, _READ_ONCE))]:
-                        logger.warning(
-                            "If %s now names other requirements or settings, start the watch again.", locked[0]
-                        )
                     return now
                 if said != (said := waiting):
                     logger.info("%s", waiting)
+
+    def _take_new_settings(self, changed: list[str]) -> bool:
+        """Whether there were any. While they are wrong this raises, so nothing is built with the old ones."""
+        settings = self._settings()
+        if settings == self._settings_read and not any(Path(path).name in _RECIPE_SOURCES for path in changed):
+            return False
+        self._settings_read = None
+        if planned := self._replan(self._config):
+            self._follow(*planned)
+        self._settings_read = settings
+        return bool(planned)
+
+    def _settings(self) -> list[bytes]:
+        with contextlib.suppress(OSError):
+            return [path.read_bytes() for path in settings_files(self._workspace.home)]
+        return []
 
     def _look(self) -> Snapshots:
         with contextlib.suppress(ApexWheelsError, OSError):  # git fails on a file that is renamed as it reads

@@ -163,7 +163,7 @@ def load_config(home: Path, flags: Table | None = None) -> Config:
     for path in (*sorted(_DEFAULTS.glob("*.toml")), *(project.recipe_file for project in PROJECTS)):
         defaults = _merge(defaults, read_toml(path))
     _add_single_target_families(defaults["families"])
-    paths = _settings_files(home)
+    paths = settings_files(home)
     user: Table = {}
     for path in paths:
         table = _respell(read_toml(path), _merge(defaults, user), path)
@@ -193,7 +193,7 @@ def load_config(home: Path, flags: Table | None = None) -> Config:
     return config
 
 
-def _settings_files(home: Path) -> list[Path]:
+def settings_files(home: Path) -> list[Path]:
     """The folder's own file, and then the one that APEX_WHEELS_CONFIG names, which has the last word."""
     own = home / CONFIG_NAME
     paths = [own] if own.exists() or own.is_symlink() else []

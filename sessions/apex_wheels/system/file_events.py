@@ -14,14 +14,16 @@ logger = logging.getLogger(__name__)
 _TICK_MILLISECONDS = 200
 
 
-def stirrings(folders: Sequence[Path], matters: Callable[[Path], bool]) -> Generator[None]:
+def stirrings(
+    folders: Sequence[Path], matters: Callable[[Path], bool], polled: Callable[[], object] = tuple
+) -> Generator[None]:
     """Yields once as soon as the folders are watched, and then after each burst of events that may have changed them.
 
-    A folder may vanish, come back or be replaced.
+    A folder may vanish, come back or be replaced. It also yields when `polled` gives a new answer.
     """
     polling = None
     while True:
-        watched = _identities(folders)
+        watched, answer = _identities(folders), polled()
         try:
             with contextlib.closing(_bursts(list(watched), polling)) as bursts:
                 next(bursts)
@@ -29,7 +31,8 @@ def stirrings(folders: Sequence[Path], matters: Callable[[Path], bool]) -> Gener
                 for paths in bursts:
                     if paths & set(folders) or _identities(folders) != watched:
                         break  # the kernel watches the folder that was there, not its name
-                    if any(map(matters, paths)):
+                    before, answer = answer, polled()
+                    if answer != before or any(map(matters, paths)):
                         yield
         except (OSError, RuntimeError) as error:
             if polling or isinstance(error, FileNotFoundError):  # something went away while it was being listed
