@@ -1,5 +1,6 @@
 """A patch is applied where it was meant to be, or the build stops; and saving loses none."""
 
+import re
 import subprocess
 
 import pytest
@@ -17,10 +18,11 @@ def twins(forward, backward, head=""):
     return {"ops.py": f"{head}class Op:\n  def forward():\n{forward}\n\n  def backward():\n{backward}\n\nend = 1\n"}
 
 
-def patch_for_backward(world, forward):
+def patch_for_backward(world, forward, with_blobs=True):
     base = world.push(twins(forward, UNFIXED))
     commit(world.apex, twins(forward, FIXED), "Synchronize")
     data = subprocess.check_output(["git", "format-patch", "--stdout", "-1"], cwd=world.apex)
+    data = data if with_blobs else re.sub(rb"(?m)^index .*\n", b"", data)
     git(world.apex, "reset", "-q", "--hard", base)
     write_files(world.home, {"patches/apex/1.patch": data})
 
@@ -42,6 +44,35 @@ def test_a_twin_is_not_taken_for_the_patched_function(world, call, forward, upst
 
 
 @pytest.mark.parametrize(
+    ("forward", "backward", "name", "with_blobs"),
+    [
+        (UNFIXED, UNFIXED, "backward", True),
+        (UNFIXED, UNFIXED, "backward", False),
+        (UNFIXED, UNFIXED, "renamed", True),
+        (UNFIXED, EDITED, "backward", False),
+        (UNFIXED, "    return rewritten()\n", "backward", True),
+        (FIXED, "    return rewritten()\n", "backward", True),
+    ],
+)
+def test_a_twin_that_has_moved_to_the_patchs_own_line_is_left_alone(world, call, forward, backward, name, with_blobs):
+    patch_for_backward(world, forward, with_blobs)
+    shift = "#\n" * (forward.count("\n") + 3)
+    world.push({"ops.py": twins(forward, backward, head=shift)["ops.py"].replace("backward", name)})
+    assert "1.patch conflicts:\n  ops.py, hunk 1" in call("check-patches", code=1)
+
+
+def test_without_history_the_heading_tells_twins_apart(world, call):
+    text = f"def forward():\n{UNFIXED}\ndef backward():\n{UNFIXED}"
+    lines = "".join(("+" if "sync" in line else " ") + line for line in FIXED.splitlines(keepends=True))
+    patch = f"--- a/ops.py\n+++ b/ops.py\n@@ -10,6 +10,7 @@ def backward():\n{lines}"
+    write_files(world.home, {"patches/tiny_ext/1.patch": patch})
+    world.configure("projects.tiny_ext", distribution="tiny-ext", origin=str(world.home / "tiny"), pin="folder")
+    for head, code in (("", 0), ("#\n" * 8, 1)):
+        write_files(world.home / "tiny", FILES | {"ops.py": f"{head}{text}\nend = 1\n"})
+        call("check-patches", "--project", "tiny_ext", code=code)
+
+
+@pytest.mark.parametrize(
     ("forward", "upstream", "outcome"),
     [
         (FIXED, twins(FIXED, FIXED), "already merged"),
@@ -49,6 +80,7 @@ def test_a_twin_is_not_taken_for_the_patched_function(world, call, forward, upst
         (FIXED, twins(FIXED, FIXED, head="#\n"), "already merged"),
         (FIXED, twins(FIXED, UNFIXED, head="#\n"), "applied"),
         (UNFIXED, twins(UNFIXED, UNFIXED), "applied"),
+        (UNFIXED, {"ops.py": twins(UNFIXED, UNFIXED)["ops.py"].replace("Op", "Renamed")}, "applied"),
     ],
 )
 def test_what_is_certain_goes_on(world, call, forward, upstream, outcome):

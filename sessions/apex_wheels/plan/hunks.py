@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 Lines = Sequence[bytes]  # without their ends, which an editor may have changed
-_HEADER = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_HEADER = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@ ?(.*)")
 _CHANGED_LINE = re.compile(rb"\+|-(?!-|$)")  # but not a mail's signature, a boundary, or the next file's name
 
 
@@ -20,7 +20,9 @@ class Hunk:
     new_start: int
     before: tuple[bytes, ...]
     after: tuple[bytes, ...]
-    new_blob: str | None  # the start of git's id for the whole patched file
+    old_blob: str | None  # the start of git's id for the whole file that the patch was written for
+    new_blob: str | None  # and for the patched one
+    heading: bytes  # the start of the line that opens its function or class, if the patch says
     has_more_lines: bool
 
     @property
@@ -35,18 +37,19 @@ def lines_of(content: bytes) -> list[bytes]:
 def read_hunks(patch: bytes) -> list[Hunk]:
     """What is malformed is left for git to refuse."""
     lines, hunks = lines_of(patch), []
-    old_path = new_path = blob = None
+    old_path = new_path = None
+    blobs: tuple[str | None, str | None] = None, None
     at = number = 0
     while at < len(lines):
         line, at = lines[at], at + 1
         if line.startswith(b"diff "):
-            blob = None
-        elif ids := re.match(rb"index \w+\.\.(\w+)", line):
-            blob = ids[1].decode()
+            blobs = None, None
+        elif ids := re.match(rb"index (\w+)\.\.(\w+)", line):
+            blobs = ids[1].decode(), ids[2].decode()
         elif line.startswith(b"+++ ") and lines[at - 2].startswith(b"--- "):
             old_path, new_path, number = _path_in(lines[at - 2]), _path_in(line), 0
         elif (header := _HEADER.match(line)) and (old_path or new_path):
-            old_start, old_count, new_start, new_count = (int(text or 1) for text in header.groups())
+            old_start, old_count, new_start, new_count = (int(text or 1) for text in header.groups()[:4])
             before: list[bytes] = []
             after: list[bytes] = []
             while at < len(lines) and (len(before) < old_count or len(after) < new_count):
@@ -55,7 +58,8 @@ def read_hunks(patch: bytes) -> list[Hunk]:
                 after += [text] if mark in (b"+", b" ", b"") else []
             number += 1
             starts = max(old_start - 1, 0), max(new_start - 1, 0)
-            hunks.append(Hunk(old_path, new_path, number, *starts, (*before,), (*after,), blob, _goes_on(lines, at)))
+            texts, heading = ((*before,), (*after,)), header[5].strip()
+            hunks.append(Hunk(old_path, new_path, number, *starts, *texts, *blobs, heading, _goes_on(lines, at)))
     return hunks
 
 

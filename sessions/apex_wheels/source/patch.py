@@ -136,7 +136,7 @@ def _merged_run(tree: Path, patches: Sequence[Patch], files: Sequence[Path], ind
 def _conflict(
     tree: Path, patch: Patch, file: Path, misplaced: list[str], unproven: list[str], log: Path | None
 ) -> StageFailed:
-    places = [f"{hunk}: its lines have moved, and it fits more than one place" for hunk in misplaced]
+    places = [f"{hunk}: its lines have moved or changed, and it fits a similar place" for hunk in misplaced]
     places += [f"{hunk}: its result stands in the file, but perhaps at a similar place only" for hunk in unproven]
     hint = "No patch was applied. patches/README.md says how to refresh one."
     return StageFailed(

@@ -5,6 +5,8 @@ after upstream has edited one of them, git would patch the other, or find the pa
 """
 
 import posixpath
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,7 +20,7 @@ _VERSIONS_SEARCHED = 200
 
 
 def misplaced_hunks(tree: Path, patch: Patch) -> list[str]:
-    """Of a patch that applies: the hunks that have moved, and may as well be meant for another place."""
+    """Of a patch that applies: the hunks that may as well be meant for another place."""
     hunks = [hunk for hunk in read_hunks(patch.data) if hunk.old_path and hunk.before]
     files = {path: _lines(tree, f":{_in_tree(patch, path)}") for path in {str(hunk.old_path) for hunk in hunks}}
     doubtful, shifts = [], dict.fromkeys(files, 0)
@@ -29,11 +31,12 @@ def misplaced_hunks(tree: Path, patch: Patch) -> list[str]:
             continue
         expected = hunk.old_start + shifts[path]  # hunks move together
         taken = min(places, key=lambda place: abs(place - hunk.old_start))
-        if taken not in (hunk.old_start, expected):
-            alike = sum(other.before == hunk.before and other.old_path == path for other in hunks)
-            rivals = places_like(hunk.before, files[path], _spans(places, hunk.before))
-            if len(places) > alike or any(abs(rival - expected) < abs(taken - expected) for rival in rivals):
-                doubtful.append(hunk.title)
+        alike = sum(other.before == hunk.before and other.old_path == path for other in hunks)
+        rivals = places_like(hunk.before, files[path], _spans(places, hunk.before))
+        has_nearer_rival = any(abs(rival - expected) < abs(taken - expected) for rival in rivals)
+        is_ambiguous = taken not in (hunk.old_start, expected) and (len(places) > alike or has_nearer_rival)
+        if is_ambiguous or (alike == 1 and _is_a_twin(tree, _in_tree(patch, path), hunk, files[path], taken)):
+            doubtful.append(hunk.title)
         shifts[path] = taken - hunk.old_start
     return doubtful
 
@@ -52,17 +55,63 @@ def _is_merged(tree: Path, path: str, hunk: Hunk, index: Mapping[str, str]) -> b
     if not places or places_like(hunk.before, lines, _spans(places, hunk.after)):
         return False
     if hunk.new_start in places:
-        return True
+        return not _is_a_twin(tree, path, hunk, lines, hunk.new_start)
     # It has moved. Only history tells that from a twin whose counterpart has been rewritten or moved away.
     versions = _earlier_versions(tree, path)
-    return bool(versions) and all(_count_places(hunk, version) <= len(places) for version in versions)
+    return bool(versions) and all(len(_all_places(hunk, version)) <= len(places) for version in versions)
 
 
-def _count_places(hunk: Hunk, lines: Lines) -> int:
+def _is_a_twin(tree: Path, path: str, hunk: Hunk, lines: Lines, place: int) -> bool:
+    """Whether `place` is another than the hunk was written for. A line number proves nothing: a twin may move there."""
+    has_twins = len(_all_places(hunk, lines)) > 1
+    if original := _blob_patched(tree, hunk):
+        originals = [original]
+    elif has_twins or places_like(hunk.before, lines, _spans([place], hunk.before)):
+        if _lies_under_another_heading(hunk, lines, place):
+            return True
+        originals = _earlier_versions(tree, path)  # it may have been written for any in which it fits as it is
+    else:
+        return False
+    return any(
+        _bearing(hunk, original, hunk.old_start, lines) != _bearing(hunk, lines, place, original)
+        for original in originals
+        if hunk.old_start in places_of(hunk.before, original) and (has_twins or _all_places(hunk, original)[1:])
+    )
+
+
+def _bearing(hunk: Hunk, lines: Lines, place: int, other_version: Lines) -> tuple[bytes, int]:
+    """The nearest line above that each version has just once, and how many of the hunk's places lie in between."""
+    here, there = Counter(lines), Counter(other_version)
+    marks = (at for at in reversed(range(place)) if here[lines[at]] == there[lines[at]] == 1)
+    mark = next((at for at in marks if re.search(rb"\w", lines[at])), -1)
+    return lines[mark] if mark >= 0 else b"", sum(mark < other < place for other in _all_places(hunk, lines))
+
+
+def _lies_under_another_heading(hunk: Hunk, lines: Lines, place: int) -> bool:
+    headed = [at for at, line in enumerate(lines) if hunk.heading and line.lstrip().startswith(hunk.heading)]
+
+    def reaches_the_place(at: int) -> bool:
+        next_heading = re.escape(lines[at].partition(hunk.heading)[0]) + rb"[A-Za-z_]"
+        return at <= place and not any(re.match(next_heading, line) for line in lines[at + 1 : place])
+
+    return bool(headed) and not any(map(reaches_the_place, headed))
+
+
+def _blob_patched(tree: Path, hunk: Hunk) -> Lines:
+    """The file that the patch was written for. Empty if that is not known."""
+    history = try_git(tree, "config", HISTORY_SETTING).stdout.strip()
+    for repository in (tree, Path(history or tree)) if hunk.old_blob else ():
+        if any(lines := _lines(repository, str(hunk.old_blob))):
+            return lines
+    return []
+
+
+def _all_places(hunk: Hunk, lines: Lines) -> list[int]:
     """With or without the change. At a file's edge, the lines of one are a part of the other's."""
     patched = _spans(places_of(hunk.after, lines), hunk.after)
     unpatched = _spans(places_of(hunk.before, lines), hunk.before)
-    return len(patched) + sum(all(set(span).isdisjoint(other) for other in patched) for span in unpatched)
+    apart = (span for span in unpatched if all(set(span).isdisjoint(other) for other in patched))
+    return [span.start for span in (*patched, *apart)]
 
 
 def _earlier_versions(tree: Path, path: str) -> list[Lines]:
