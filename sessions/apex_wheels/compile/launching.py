@@ -27,6 +27,7 @@ EPOCH = "946684800"  # for `__DATE__`, `__TIME__` and the wheel's files; a commi
 PYTHON_CONFIG = "python-config"
 # These decide what a cached object holds, or when it serves, in ways that its command line does not show.
 _UNSEEN_BY_CACHE = ("cached.py", "miss.py", "passes.py", "precompile.py", "search_path.py", "tracer.c", "traces.py")
+_PRELOADED = {traces.LIBRARY: STANDALONE / "tracer.c", "children.so": Path(__file__).with_name("children.c")}
 _KEPT_VARIABLES = ("HOME", "USER", "LD_LIBRARY_PATH")
 # The cache takes this for the compiler. sccache hashes it, so it holds no path. It hashes the preprocessed text too,
 # where `__FILE__` in a header of the SDK would name this build's folder if the prefix maps were left out.
@@ -69,7 +70,8 @@ class Launcher:
                 link.symlink_to(header.parent)
         for name in ("tmp", RUNNING):
             (scratch / name).mkdir()
-        shutil.copyfile(self._tracer(), scratch / traces.LIBRARY)  # LD_PRELOAD cannot hold a path with a space
+        for name, source in _PRELOADED.items():
+            shutil.copyfile(self._compiled(source, name), scratch / name)  # LD_PRELOAD cannot hold a path with a space
         (scratch / traces.BUILD_TRACE).touch()
         # Where the builds on these cores queue for them.
         machine = job.workspace.cache / "jobs" / fingerprint(socket.gethostname(), sorted(os.sched_getaffinity(0)))
@@ -90,6 +92,7 @@ class Launcher:
             **self.cache.variables,
             **job.toolchain.target_variables(job.family.targets),
             **traces.environment(str(scratch)),
+            "LD_PRELOAD": ":".join(str(scratch / name) for name in _PRELOADED),
             "APEX_WHEELS_MISS": str(self.entry("miss", "miss")),
             "MAX_JOBS": str(self.jobs),
             "TMPDIR": str(scratch / "tmp"),
@@ -116,14 +119,14 @@ class Launcher:
     def step(self, name: str) -> str:
         return str(write_script(self.scratch / "step" / name, _STEP))
 
-    def _tracer(self) -> Path:
-        host, source = self.tools.host, STANDALONE / "tracer.c"
+    def _compiled(self, source: Path, name: str) -> Path:
+        host = self.tools.host
 
         def compile_into(folder: Path) -> Path:
             folder.mkdir()
             flags = ["-shared", "-fPIC", "-O1", "-w", "-Wl,--as-needed", *host.link_flags(str(host.pinned_folder))]
-            process.run([host.program, *flags, "-xc", source, "-o", folder / traces.LIBRARY, "-ldl"])
-            return folder / traces.LIBRARY
+            process.run([host.program, *flags, "-xc", source, "-o", folder / name, "-ldl"])
+            return folder / name
 
         # A cache may be shared by machines with different glibcs.
         key = fingerprint(host.identity, sha256_of(source), platform.libc_ver())

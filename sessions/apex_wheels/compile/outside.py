@@ -17,6 +17,8 @@ RECORD = "outside.json"
 # The parts of the cache that hold what this tool installed. A wheel's inputs name each of them.
 _INSTALLED = ("envs", "sdks", "compilers", "precompiled", "git")
 _LISTING = "folder of "
+_STARTED, _NOT_STARTED = "e", "f"  # the letters of children.c's records
+_LINKER_CACHE_READER = "ldconfig"  # a static program, which Python asks for the machine's libraries
 
 
 def installed_folders(cache: Path) -> list[str]:
@@ -27,9 +29,11 @@ def record(scratch: Path, cache: Path, started: int, results: Path) -> None:
     """`started` is the time at which the build began, in nanoseconds."""
     ours = (f"{scratch}/", f"{cache}/scratch/", f"{PACKAGE}/", *installed_folders(cache))
     letters: dict[str, set[str]] = {}
-    for letter, path in _leaving(traces.read(scratch / traces.BUILD_TRACE), scratch, ours):
+    records = traces.read(scratch / traces.BUILD_TRACE)
+    for letter, path in _leaving(records, scratch, ours):
         letters.setdefault(path, set()).add(letter)
     states = {path: _as_the_build_saw(path, letters[path], started) for path in sorted(letters)}
+    states |= {f"perhaps what {name} read, which cannot be traced": traces.UNKNOWN for name in _untraced(records)}
     write_atomic(results / RECORD, json.dumps(states, indent=0).encode())
 
 
@@ -41,10 +45,19 @@ def changes(results: Path) -> list[str]:
     return [path for path, state in before.items() if _state_of(path, state.startswith(_LISTING)) != state]
 
 
+def _untraced(records: set[tuple[str, str]]) -> list[str]:
+    """The programs that were started, and of which the tracer heard nothing."""
+    started, failed, heard = (
+        {path for letter, path in records if letter == wanted} for wanted in (_STARTED, _NOT_STARTED, traces.RUN)
+    )
+    names = {Path(path).name for path in started - failed}
+    return sorted(names - {Path(path).name for path in heard} - {_LINKER_CACHE_READER})
+
+
 def _leaving(records: set[tuple[str, str]], scratch: Path, ours: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     real_folder = functools.cache(os.path.realpath)
     for letter, path in records:
-        if letter == traces.WRITTEN or "/__pycache__" in path:  # Python examines the source too
+        if letter in (traces.WRITTEN, _STARTED, _NOT_STARTED) or "/__pycache__" in path:  # Python examines the source
             continue
         in_scratch = path.startswith(ours[0])
         if not in_scratch and path.startswith(ours):

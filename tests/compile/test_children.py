@@ -1,0 +1,46 @@
+"""A program that escapes the tracer must not let an outdated wheel be reused."""
+
+import subprocess
+import zipfile
+
+from tests.support.world import SETUP_PY, write_files
+
+
+def with_output_of(world, *calls):
+    lines = [f"open('apex/said.py', 'ab').write(subprocess.check_output({call}))" for call in calls]
+    world.push({"setup.py": SETUP_PY.replace("# more", "\n".join(["import subprocess", *lines]))})
+
+
+def said(world):
+    with zipfile.ZipFile(world.wheel()) as wheel:
+        return wheel.read("apex/said.py").decode()
+
+
+def test_a_child_with_an_empty_environment_is_still_traced(world):
+    names = ("by-exec", "by-spawn", "by-env", "beside-a-preload")
+    files = [str(world.root / name) for name in names]
+    write_files(world.root, dict.fromkeys(names, "# old\n"))
+    with_output_of(
+        world,
+        f"['/bin/cat', {files[0]!r}], env={{}}",
+        f"['/bin/cat', {files[1]!r}], env={{}}, close_fds=False",
+        f"'no-such-program 2>/dev/null; env -i cat {files[2]}', shell=True",
+        f"['/bin/cat', {files[3]!r}], env={{'LD_PRELOAD': 'libm.so.6'}}",
+        "'/sbin/ldconfig -p >/dev/null; git status >/dev/null', shell=True",
+    )
+    world.run("build")
+    assert "the wheel is reused" in world.run("build").said
+    assert all(file in (world.result() / "outside.json").read_text() for file in files)
+    write_files(world.root, {"by-env": "# new\n"})
+    assert files[2] in world.run("build").said and "# new" in said(world)
+
+
+def test_a_wheel_whose_build_ran_a_static_program_is_built_again(world):
+    source = f'#include <stdio.h>\nint main() {{ return putchar(fgetc(fopen("{world.root}/digit", "r"))) < 0; }}'
+    write_files(world.root, {"digit": "1", "reader.c": source})
+    subprocess.run(["gcc", "-static", "reader.c", "-o", "reader"], cwd=world.root, check=True)
+    with_output_of(world, f"['{world.root}/reader']")
+    world.run("build")
+    write_files(world.root, {"digit": "2"})
+    assert "perhaps what reader read" in world.run("build").said
+    assert set(said(world)) == {"2"}
