@@ -56,6 +56,23 @@ def test_what_a_backend_asks_for_and_a_setup_works_out_is_locked_and_replayed(wo
     assert any(pin.startswith("for-running==1.0 --hash=") for pin in packages["pins"])
 
 
+@pytest.mark.parametrize("how", ["a patch", "a patch to an sdist", "the recipe"])
+def test_a_requirement_that_the_user_adds_is_in_the_lock(world, call, default_index, how):
+    default_index.add("added", "1.0")
+    value = "['add' + str('ed')]" if "sdist" in how else "['added']"
+    (old,) = (line for line in SETUP.splitlines() if line.startswith("setup("))
+    new = old.replace("setup(", f"setup(install_requires={value}, ")
+    patch = f"--- a/setup.py\n+++ b/setup.py\n@@ -18,2 +18,2 @@\n # more\n-{old}\n+{new}\n"
+    write_files(
+        world.home / "tiny", FILES | ({"PKG-INFO": "Name: tiny-ext\nVersion: 2.1.2\n"} if "sdist" in how else {})
+    )
+    recipe = call.json("recipe", "./tiny")["projects"]["tiny_ext"]
+    world.configure("projects.tiny_ext", **recipe | {"add_requirements": ["added"] * (how == "the recipe")})
+    write_files(world.home, {} if how == "the recipe" else {"patches/tiny_ext/1.patch": patch})
+    assert ("asking its build backend" in call("lock", "--project", "tiny_ext")) == ("sdist" in how)
+    assert "added==1.0 --hash=" in (world.home / ".work/lock.json").read_text()
+
+
 @pytest.mark.parametrize("line", ["late", "held[more]"])
 def test_a_package_that_the_lock_does_not_hold_is_never_installed(world, lock, default_index, tmp_path, line):
     default_index.add("late", "1.0")

@@ -83,6 +83,19 @@ def places_of(wanted: Lines, lines: Lines) -> list[int]:
     return [at for at in starts if tuple(lines[at : at + len(wanted)]) == tuple(wanted)]
 
 
+def patched(content: bytes | None, path: str, hunks: Sequence[Hunk]) -> bytes | None:
+    """A file as its hunks will leave it, with no tree to apply them in. One that does not fit is left for git."""
+    for hunk in (hunk for hunk in hunks if path in (hunk.old_path, hunk.new_path)):
+        lines = lines_of(content or b"")
+        places = places_of(hunk.before, lines) if hunk.before else [0]
+        if hunk.new_path != path:
+            content = None
+        elif places:
+            at = min(places, key=lambda place: abs(place - hunk.new_start))
+            content = b"\n".join([*lines[:at], *hunk.after, *lines[at + len(hunk.before) :]])
+    return content
+
+
 def places_like(wanted: Lines, lines: Lines, apart_from: Sequence[range]) -> list[int]:
     """Where at least half of these lines stand close together. Blank lines and brackets tell nothing."""
     telling = {line.strip(): offset for offset, line in enumerate(wanted) if re.search(rb"\w", line)}

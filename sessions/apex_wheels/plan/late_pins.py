@@ -1,4 +1,4 @@
-"""Locking what only a built wheel turns out to require, such as a package that a patch added."""
+"""Locking what only a built wheel turns out to require, such as a package that one Python alone needs."""
 
 import contextlib
 import logging

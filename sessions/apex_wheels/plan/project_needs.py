@@ -47,30 +47,35 @@ def needs_of(
     answer: BackendAnswer,
     siblings: Iterable[Recipe],
 ) -> ProjectNeeds:
-    """`files` are not patched."""
     stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
     if answer.to_run:
         stated = RuntimeRequirements(tuple(map(parse_requirement, answer.to_run)), certain=False)
     ours = [canonicalize_name(each.distribution) for each in siblings]
     dropped = [re.sub(r"[-_.]+", "-", pattern).lower() for pattern in recipe.drop_requirements]
     to_run = _without(map(str, stated.lines), [*ours, *dropped])
-    to_build_and_test = (*recipe.requires, *answer.to_build, *_without(recipe.smoke.requirements, ours))
+    of_the_recipe = (*recipe.smoke.requirements, *recipe.add_requirements)
+    to_build_and_test = (*recipe.requires, *answer.to_build, *_without(of_the_recipe, ours))
     torch = [each for each in stated.lines if canonicalize_name(each.name) == "torch"]
-    if any(_CHANGES_METADATA.search(patch.data) for patch in patches):
-        return ProjectNeeds(to_build_and_test, to_run, ())
     if stated.certain:
         return ProjectNeeds((*to_build_and_test, *to_run), (), tuple(torch))
+    if _change_metadata(patches):  # an sdist's record is older than they are
+        return ProjectNeeds(to_build_and_test, to_run, ())
     # Many a setup.py requires exactly the torch that it runs with, and an sdist records its maker's.
     return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in torch if "==" not in str(each.specifier)))
 
 
-def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles) -> bool:
+def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles, patches: Sequence[Patch]) -> bool:
     """Whether only running the project tells what it needs. That takes its torch, so it is avoided if possible."""
     if files.backend_must_be_asked:
         return True
-    if recipe.pin == "related-commits" or files.read("PKG-INFO"):  # the recipe lists it, or the sdist does
+    is_listed = recipe.pin == "related-commits" or files.read("PKG-INFO")  # by the recipe, or by the sdist
+    if is_listed and not _change_metadata(patches):
         return False
     return not runtime_requirements(files, recipe.distribution, project_named(project).requirements_file).certain
+
+
+def _change_metadata(patches: Sequence[Patch]) -> bool:
+    return any(_CHANGES_METADATA.search(patch.data) for patch in patches)
 
 
 def _without(lines: Iterable[str], patterns: Sequence[str]) -> tuple[str, ...]:

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 from apex_wheels.plan import siblings
 from apex_wheels.plan.commits import Commits, SourceChoice, this_tool
 from apex_wheels.plan.config import Config
+from apex_wheels.plan.hunks import patched, read_hunks
 from apex_wheels.plan.matrix import exclusion
 from apex_wheels.plan.metadata import ProjectFiles
 from apex_wheels.plan.project_needs import BackendAnswer, ProjectNeeds, must_be_asked, needs_of
@@ -103,8 +103,8 @@ class Resolver:
             self._settle(cell, with_packages=False, may_wait=False)
         return siblings.missing_from(self.projects, self._names_asked_for, self.config)
 
-    def _siblings_of(self, project: str, source: Source) -> tuple[str, ...]:
-        names = siblings.names_asked_for(project, self.config, self._files(project, source), self.projects)
+    def _siblings_of(self, project: str, sources: Sources) -> tuple[str, ...]:
+        names = siblings.names_asked_for(project, self.config, self._files(project, sources), self.projects)
         self._names_asked_for |= names
         return siblings.answering_to(names, self.projects, self.config.projects)
 
@@ -177,13 +177,16 @@ class Resolver:
         answer = self._answers.get((self._sources_key(cell), project))
 
         def read() -> ProjectNeeds:
-            files, patches = self._files(project, sources.projects[project]), sources.patches[project]
+            files, patches = self._files(project, sources), sources.patches[project]
             return needs_of(project, self.config.projects[project], files, patches, answer or BackendAnswer(), recipes)
 
         return self._memo(("needs", self._sources_key(cell), project, bool(answer)), read)
 
-    def _files(self, project: str, source: Source) -> ProjectFiles:
-        files = ProjectFiles(partial(self._commits.read, source), source.repo)
+    def _files(self, project: str, sources: Sources) -> ProjectFiles:
+        """As its patches leave them."""
+        source, commits = sources.projects[project], self._commits
+        hunks = [hunk for patch in sources.patches[project] if not patch.submodule for hunk in read_hunks(patch.data)]
+        files = ProjectFiles(lambda name: patched(commits.read(source, name), name, hunks), source.repo)
         return files.below(self.config.projects[project].subdirectory)
 
     def _ask_backends(self, cells: Sequence[Cell], ask: AskBackend) -> bool:
@@ -197,8 +200,8 @@ class Resolver:
                 continue
             for project in (name for name in self._still_wanted(settled) if (key, name) not in asked):
                 asked.add((key, project))
-                files = self._files(project, settled.sources.projects[project])
-                if not must_be_asked(project, self.config.projects[project], files):
+                files = self._files(project, settled.sources)
+                if not must_be_asked(project, self.config.projects[project], files, settled.sources.patches[project]):
                     continue
                 if answer := ask(self._assemble([cell]), cell, project):
                     self._answers[key, project] = answer
@@ -285,10 +288,8 @@ class Resolver:
         if not found and len(errors) == 1:
             raise errors.popitem()[1]
         torch = commits.pytorch(cell.torch, needed=False)
-        needs = {name: self._siblings_of(name, source) for name, source in found.items()}
-        sources = Sources(
-            projects={TORCH_PROJECT.name: torch, **found}, patches=patches, backend_requires=asked_for, needs=needs
-        )
+        sources = Sources(projects={TORCH_PROJECT.name: torch, **found}, patches=patches, backend_requires=asked_for)
+        sources = sources.changed(needs={name: self._siblings_of(name, sources) for name in found})
         origin = self._builds_torch and self.config.projects[TORCH_PROJECT.name].triton_origin
         if origin and (triton := find_triton_pin(lambda name: commits.read(torch, name))):
             pinned = Source(repo=origin, commit=triton.commit, chosen_by="pin")
