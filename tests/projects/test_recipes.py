@@ -231,7 +231,7 @@ def test_torch_finds_a_library_of_the_sdk_that_no_list_names(tmp_path):
 
 def test_a_cmake_recipe_sees_each_compile_once_however_it_is_started(tmp_path):
     write_files(tmp_path, {f"rocm/bin/{name}": "#!/bin/sh\n" for name in ("hipcc", "clang++")})
-    write_files(tmp_path, {"rocm/bin/g++": '#!/bin/sh\ncase "$*" in *tracer.c*) exec /usr/bin/gcc "$@" ;; esac\n'})
+    write_files(tmp_path, {"rocm/bin/g++": '#!/bin/sh\ncase "$*" in *" -xc "*) exec /usr/bin/gcc "$@" ;; esac\n'})
     write_files(tmp_path, {"cell.json": '{"hip": false}'})
     programs, family = tmp_path / "rocm/bin", Family(targets=("gfx942",))
     job = SimpleNamespace(
