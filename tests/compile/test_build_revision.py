@@ -104,7 +104,8 @@ def commands(world):
     host, device = world.root / "host.log", world.root / "device.log"
     started = [event for event in map(json.loads, device.read_text().splitlines()) if event["event"] == "start"]
     found = [f"hipcc {' '.join(event['arguments'])}" for event in started]
-    found += [f"g++ {line}" for line in host.read_text().splitlines() if "-D__HIPCC__" not in line]  # not hipcc's own
+    not_the_projects = re.compile(r"-D__HIPCC__|/(tracer|children)\.c ")  # hipcc's own, and our preloaded libraries
+    found += [f"g++ {line}" for line in host.read_text().splitlines() if not not_the_projects.search(line)]
     host.unlink()
     device.unlink()
     return sorted(re.sub(r"-ffile-prefix-map=\S*=", "map:", anywhere(world, command)) for command in found)
