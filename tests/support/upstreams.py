@@ -115,12 +115,16 @@ class Environment:
                 (self.site / path.name).symlink_to(path)
 
     def run(self, line, *, ok=True):
+        errors = self.execute(line, ok=ok)
+        return self.packages() if ok else errors
+
+    def execute(self, line, *, ok=True):
         pip = shlex.join([sys.executable, "-m", "pip", "--python", str(self.folder)])
         script = f'pip() {{ {pip} "$@"; }}; uv() {{ {shlex.quote(uv_program())} "$@"; }}; {line}'
         settings = os.environ | dict.fromkeys(["VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT"], str(self.folder))
         done = subprocess.run(script, shell=True, cwd=self.folder, env=settings, capture_output=True, text=True)
         assert (done.returncode == 0) == ok, done.stdout + done.stderr
-        return self.packages() if ok else done.stderr
+        return done.stderr
 
     def packages(self):
         found = (path.stem.split("-") for path in self.site.glob("*.dist-info") if not path.is_symlink())
