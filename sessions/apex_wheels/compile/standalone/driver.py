@@ -135,9 +135,9 @@ def take_over_setuptools(plan: Plan) -> None:
     def build_one(command: Any, extension: Any) -> None:
         if plan.request["hip"] and isinstance(extension.extra_compile_args, dict):
             extension.extra_compile_args.pop("nvcc_dlink", None)  # HIP has no such step; the launcher sees to it
-        # ninja works in a folder of its own, from which a path above the project leads elsewhere.
+        # ninja works in a folder of its own, from which a relative path leads elsewhere.
         extension.include_dirs = [
-            Path(folder).resolve().as_posix() if str(folder).startswith("..") else folder
+            folder if Path(folder).is_absolute() else os.path.normpath(Path.cwd() / folder)
             for folder in extension.include_dirs
         ]
         own = copy.copy(command)
