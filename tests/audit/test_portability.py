@@ -179,7 +179,7 @@ def test_symbols_resolve_against_one_torch_and_not_another(tmp_path):
     assert (right.problems, right.not_checked, right.libraries[0].symbols) == ((), (), "resolved")
     wrong = audited(tmp_path, content, write_torch(tmp_path / "b", {"libc10.so": [NEW]} | loaders))
     assert (wrong.ok, wrong.libraries[0].symbols) == (False, "missing")
-    assert f"define {OLD} (" in wrong.problems[0]
+    assert f"define c10::detail::torchCheckFail ({OLD})." in wrong.problems[0]
     assert audited(tmp_path, content).libraries[0].symbols == "not checked"
 
 
@@ -193,7 +193,7 @@ def test_symbols_are_sought_where_the_loader_would_look(tmp_path):
     report = audited(
         tmp_path, library(calling(OLD, NEW, "hipLaunchKernel"), hip=HIP, needs=["libtorch.so"]), expectation
     )
-    assert f"define {NEW} (" in report.problems[0]
+    assert f"define c10::detail::torchCheckFail ({NEW})." in report.problems[0]
     assert report.not_checked == ()
 
 
@@ -207,7 +207,7 @@ def test_an_empty_library_excuses_only_what_may_live_in_it(tmp_path, empty, need
 
     left_out = "_Z22multi_tensor_adam_cudaiN2at6TensorE"
     report = audited(tmp_path, library(calling(NEW, STREAM, left_out), hip=HIP, needs=needs), expectation)
-    assert f"define {left_out}, {NEW} (" in report.problems[0]
+    assert f"define c10::detail::torchCheckFail ({NEW}), multi_tensor_adam_cuda ({left_out})." in report.problems[0]
 
 
 def test_a_torch_without_a_needed_library_fails(tmp_path):

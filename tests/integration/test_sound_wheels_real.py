@@ -53,8 +53,7 @@ def test_an_empty_kernel_and_a_package_of_nvidias_are_refused_by_name(mirror):
 def test_a_wheel_that_lacks_a_part_of_its_package_is_refused(mirror):
     files = {"sample/__init__.py": "from . import _native\nfrom .parts import sizes\n", "sample/parts/sizes.py": ""}
     said = build(mirror, extension(files=files), code=1)
-    assert "import sample fails at sample/__init__.py:2: ModuleNotFoundError: No module named 'sample.parts'" in said
-    assert not audit(mirror)["ok"]
+    assert "sample.parts, at sample/__init__.py:2" in said
 
 
 def test_a_kernel_that_needs_porting_gets_advice_and_no_other_hint(mirror):

@@ -5,7 +5,11 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from importlib.metadata import Distribution
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from apex_wheels.audit.binaries import Binary
 from apex_wheels.audit.metadata import Identity
@@ -139,16 +143,38 @@ def library_problems(
     return problems
 
 
+def other_vendor_of(package: str, toolchain: Toolchain) -> str | None:
+    """The vendor whose GPUs alone a Python package serves, if it is not this toolchain's."""
+    others = (other for other in TOOLCHAINS if other != toolchain)
+    return next((other.vendor for other in others if re.fullmatch(other.code.packages, package)), None)
+
+
 def package_problems(required: Sequence[str], toolchain: Toolchain) -> list[str]:
-    problems = []
-    for other in TOOLCHAINS:
-        foreign = [name for name in required if other != toolchain and re.fullmatch(other.code.packages, name)]
-        if foreign:
-            problems.append(
-                f"The wheel is for {toolchain.title}, but requires {other.vendor}'s {listing(foreign)}. If the project "
-                "works without, name each in the recipe's `drop_requirements`."
-            )
-    return problems
+    foreign = {name: vendor for name in required if (vendor := other_vendor_of(name, toolchain))}
+    return [
+        f"The wheel is for {toolchain.title}, but requires {vendor}'s {listing(foreign)}. If the project "
+        "works without, name each in the recipe's `drop_requirements`."
+        for vendor in set(foreign.values())
+    ]
+
+
+def indirect_package_problem(
+    required: Iterable[str], installed: Iterable[Distribution], toolchain: Toolchain
+) -> str | None:
+    """`installed` is what the requirements bring. Mere bindings do no harm, and no recipe can drop them."""
+    by_name = {str(canonicalize_name(each.name)): each for each in installed}
+    for direct in required:
+        reached = [direct]
+        for name in (name for name in reached if name in by_name):
+            has_libraries = any(".so" in file.suffixes for file in by_name[name].files or ())
+            if has_libraries and (vendor := other_vendor_of(name, toolchain)):
+                return (
+                    f"The wheel is for {toolchain.title}, but requires {vendor}'s {name}, through {direct}. If the "
+                    f"project works without, name {direct} in the recipe's `drop_requirements`."
+                )
+            needed = {canonicalize_name(Requirement(line).name) for line in by_name[name].requires or ()}
+            reached += sorted(needed - set(reached))
+    return None
 
 
 def tag_problems(platforms: Iterable[str], needs: Needs) -> list[str]:

@@ -16,6 +16,7 @@ from packaging.version import Version
 
 from apex_wheels.compile.cmake import project_folder
 from apex_wheels.compile.launching import EPOCH
+from apex_wheels.compile.left_out import FOR_DEVELOPERS, refuse_left_out_modules
 from apex_wheels.compile.linked import refuse_ready_made, switch_advice
 from apex_wheels.compile.loadable import import_torch_first, mend_search_paths
 from apex_wheels.compile.requirements import wheel_requirements
@@ -29,7 +30,6 @@ from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.libraries import host_libraries
 
 DEBUG_ARCHIVE = "debug-info.tar.gz"
-_NOT_FOR_THE_WHEEL = {"test", "tests", "example", "examples", "benchmarks", "docs", "third_party"}
 _USES_SETUPTOOLS = re.compile(
     rb"^\s*(from|import) +(setuptools|distutils|pkg_resources|torch\.utils(\.| +import +)cpp_extension)", re.MULTILINE
 )
@@ -47,7 +47,9 @@ def unpack(job: Job, tools: Tools, wheel: Path, folder: Path, results: Path, log
     mend_search_paths(libraries, log)
     if not (job.recipe.jit_loader or job.project.provides_torch):  # apex's runtime sees to it
         import_torch_first(folder, libraries)
-    if _is_pure(job, folder):
+    if not (job.recipe.pin == "related-commits" or job.project.provides_torch):  # their makers choose what ships
+        refuse_left_out_modules(project_folder(job.recipe, folder.with_name("tree")), folder)
+    if is_pure(job, folder):
         _refuse_if_kernels_were_skipped(job, folder)
     if job.lock.build.debug_info:
         with tarfile.open(results / DEBUG_ARCHIVE, "w:gz", compresslevel=1) as debug_archive:
@@ -74,7 +76,7 @@ def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Man
         mends=job.recipe.mends,
     )
     mends = job.project.finish_wheel(unpacked) or {}
-    if not _is_pure(job, folder):  # every cell then gives the same bytes, as it gives the same name
+    if not is_pure(job, folder):  # it holds nothing that we compiled
         add_sbom(folder, manifest, version)
     return mends
 
@@ -85,11 +87,11 @@ def pack(job: Job, folder: Path, version: Version, ops: Ops, platform_tag: str, 
     if canonicalize_name(str(metadata["Name"])) != canonicalize_name(job.recipe.distribution):
         raise StageFailed(f"The tree built a wheel of {metadata['Name']}, not of {job.recipe.distribution}.")
     metadata.replace_header("Version", str(version))
-    is_pure = _is_pure(job, folder)
+    pure = is_pure(job, folder)
     declared = [str(line) for line in metadata.get_all("Requires-Dist", [])]
     uses_setuptools = ops.style == "jit" or any(_USES_SETUPTOOLS.search(f.read_bytes()) for f in folder.rglob("*.py"))
     del metadata["Requires-Dist"]
-    for line in wheel_requirements(job, declared, is_pure=is_pure, uses_setuptools=uses_setuptools):
+    for line in wheel_requirements(job, declared, is_pure=pure, uses_setuptools=uses_setuptools):
         metadata["Requires-Dist"] = line
     if ops.style == "jit" and not ops.prebuilt:
         summary = f"JIT-only build: compiles its kernels on first use. {metadata['Summary'] or ''}"
@@ -97,7 +99,7 @@ def pack(job: Job, folder: Path, version: Version, ops: Ops, platform_tag: str, 
         metadata["Summary"] = summary.strip()
     _write_headers(dist_info / "METADATA", metadata)
 
-    if not is_pure:
+    if not pure:
         tags = _read_headers(dist_info / "WHEEL")
         python = f"cp{job.cell.python.replace('.', '')}"
         del tags["Tag"]
@@ -122,7 +124,7 @@ def native_platform_tag() -> str:
     return re.sub(r"[-.]", "_", sysconfig.get_platform())
 
 
-def _is_pure(job: Job, folder: Path) -> bool:
+def is_pure(job: Job, folder: Path) -> bool:
     """Whether the project made a wheel for any platform, and that is true."""
     if job.recipe.ops or job.project.provides_torch:
         return False
@@ -136,7 +138,7 @@ def _refuse_if_kernels_were_skipped(job: Job, folder: Path) -> None:
     tree = folder.with_name("tree")
     project, shipped = project_folder(job.recipe, tree), {path.name for path in folder.rglob("*")}
     sources = [path.relative_to(project) for path in sorted(project.rglob("*")) if path.suffix in (".cu", ".hip")]
-    skipped = [path for path in sources if path.name not in shipped and _NOT_FOR_THE_WHEEL.isdisjoint(path.parts)]
+    skipped = [path for path in sources if path.name not in shipped and FOR_DEVELOPERS.isdisjoint(path.parts)]
     if skipped and job.recipe.required_gpu_code:
         raise StageFailed(
             f"The project has GPU sources such as {skipped[0]}, but it made a pure-Python wheel without them.",

@@ -4,6 +4,7 @@ import importlib.metadata
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -11,10 +12,12 @@ from packaging.utils import canonicalize_name
 
 from apex_wheels.audit import AuditReport
 from apex_wheels.audit.import_trial import Outcome, Trial
+from apex_wheels.audit.portability import indirect_package_problem, other_vendor_of
 from apex_wheels.compile.tools import Tools
 from apex_wheels.pipeline.stack import LeftOut, sibling_wheels
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.torch_sources import Contents
+from apex_wheels.plan.torch_sources.installing import pins_for, with_pins_of
 from apex_wheels.records.needs import metadata_in, requirements_of, sibling_distributions
 from apex_wheels.system import process
 from apex_wheels.system.environments import shared_environment
@@ -30,7 +33,9 @@ def with_import_trial(job: Job, tools: Tools, wheel: Path, report: AuditReport, 
     if job.project.provides_torch:
         outcome = Outcome(not_checked="torch is imported by the builds that stand on it")
     else:
-        outcome = _try_unless_known(job, tools, _with_siblings(job, wheel), report, log)
+        wheels = _with_siblings(job, wheel)
+        job = _with_late_pins(job, wheels)
+        outcome = _try_unless_known(job, tools, wheels, report, log)
     if outcome.problem:
         return report.changed(ok=False, problems=(outcome.problem,))
     if outcome.not_checked:
@@ -43,6 +48,12 @@ def _with_siblings(job: Job, wheel: Path) -> list[Path]:
         return [wheel, *sibling_wheels(job, wheel)]
     except LeftOut:  # another job may build it, and the smoke test insists on it
         return [wheel]
+
+
+def _with_late_pins(job: Job, wheels: Sequence[Path]) -> Job:
+    key = job.lock.entry(job.cell).packages
+    packages = job.lock.packages | {key: with_pins_of(wheels, job.packages, job.cell.python)}
+    return replace(job, lock=job.lock.changed(packages=packages))
 
 
 def _try_unless_known(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, log: Path) -> Outcome:
@@ -71,6 +82,8 @@ def _try(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, scratc
     trial = Trial(report, site, python, env, tools.library_dirs, log, job.recipe.smoke.imports)
     required, siblings = _requirements(job, wheels)
     from_an_index = [line for line in required if _name(line) not in siblings]
+    if problem := _brings_other_vendor(job, from_an_index, log):
+        return Outcome(problem=problem)
     # Not the build's tools, which a user lacks.
     folders = list(tools.python.site_packages) if job.torch.preinstalled else [tools.torch.folder.parent]
     # Requirements may be large, and most wheels import without them.
@@ -83,6 +96,15 @@ def _try(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, scratc
     if outcome.missing_package and absent:
         return Outcome(not_checked=f"it needs {outcome.missing_package}, and {listing(absent)} is not installed")
     return outcome
+
+
+def _brings_other_vendor(job: Job, requirements: Sequence[str], log: Path) -> str | None:
+    """The lock is for all of a run's projects, so only an install tells whose requirements lead to such a package."""
+    locked = pins_for(job.packages, job.cell.python)
+    if not requirements or not any(other_vendor_of(name, job.toolchain) for name in locked):
+        return None
+    installed = importlib.metadata.distributions(path=list(map(str, _installed(job, requirements, log))))
+    return indirect_package_problem(map(_name, requirements), installed, job.toolchain)
 
 
 def _requirements(job: Job, wheels: Sequence[Path]) -> tuple[list[str], set[str]]:
