@@ -26,12 +26,22 @@ def wheel_requirements(job: Job, declared: Sequence[str], *, is_pure: bool, uses
         dropped = any(fnmatchcase(name, canonicalize_name(pattern)) for pattern in job.recipe.drop_requirements)
         return not (replaced or dropped)
 
-    lines = [line for line, requirement in requirements.items() if is_kept(requirement)]
+    lines = [_by_name_if_ours(job, line) for line, requirement in requirements.items() if is_kept(requirement)]
     lines += [*job.recipe.add_requirements, *ours]
     names = {_name(requirement) for requirement in map(Requirement, lines) if _applies(job, requirement)}
     if uses_setuptools and not is_pure and "setuptools" not in names:  # few environments have it unasked
         lines.append("setuptools")
     return list(dict.fromkeys(lines))
+
+
+def _by_name_if_ours(job: Job, line: str) -> str:
+    """Our install lines give a sibling's address, and an installer refuses a second one."""
+    requirement = Requirement(line)
+    siblings = {canonicalize_name(recipe.distribution) for recipe in job.lock.recipes.values()}
+    if not (requirement.url and _name(requirement) in siblings):
+        return line
+    requirement.url = None
+    return str(requirement)
 
 
 def _check_torch(job: Job, requirement: Requirement) -> None:

@@ -1,7 +1,7 @@
 """Which of the team's projects a source asks for, as far as that is known before a wheel exists."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from packaging.utils import canonicalize_name
 
@@ -9,16 +9,16 @@ from apex_wheels.plan.config import Config
 from apex_wheels.plan.metadata import ProjectFiles
 from apex_wheels.plan.packages import parse_requirement
 from apex_wheels.plan.runtime_requirements import runtime_requirements
-from apex_wheels.projects import project_named
+from apex_wheels.projects import PROJECTS, project_named
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import ApexWheelsError
 
 
 def names_asked_for(project: str, config: Config, files: ProjectFiles, run: Collection[str]) -> set[str]:
-    """All that it needs to run and to be tested, but torch. Its files are read only if it may have a sibling."""
+    """All that it needs to be built, run and tested, but torch. Its files are read only if it may have a sibling."""
     recipe = config.projects[project]
-    names = [*recipe.needs, *(parse_requirement(line).name for line in recipe.smoke.requirements)]
-    if {*run, *config.matrix.projects} != {project}:
+    names = [*recipe.needs, *(parse_requirement(line).name for line in (*recipe.requires, *recipe.smoke.requirements))]
+    if {*run, *config.matrix.projects, *_own_recipes(config)} != {project}:
         with contextlib.suppress(ApexWheelsError):  # locking its packages meets that again, and records it
             stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
             names += [each.name for each in stated.lines]
@@ -29,14 +29,23 @@ def answering_to(names: Collection[str], projects: Sequence[str], recipes: Mappi
     return tuple(project for project in projects if not _spellings(project, recipes).isdisjoint(names))
 
 
-def missing_from(run: Sequence[str], asked_for: Collection[str], config: Config) -> list[str]:
+def missing_from(
+    run: Sequence[str], asked_for: Collection[str], config: Config, name_at: Callable[[str], str] = str
+) -> list[str]:
     """The siblings that a run lacks, as words for --project. Otherwise the default index would supply a namesake."""
-    listed = {word.partition("==")[0].strip(): word for word in config.matrix.projects}
-    named = {name: name for project in run for name in config.projects[project].needs}
-    words = {canonicalize_name(name): word for name, word in (named | listed).items()}
     present = {spelling for project in run for spelling in _spellings(project, config.projects)}
     wanted = set(asked_for) - present
+    if not wanted:
+        return []
+    named = [*_own_recipes(config), *(name for project in run for name in config.projects[project].needs)]
+    listed = {name_at(word.strip()).partition("==")[0].strip(): word for word in (*named, *config.matrix.projects)}
+    words = {canonicalize_name(name): word for name, word in listed.items()}
     return [word for name, word in words.items() if not _spellings(name, config.projects).isdisjoint(wanted)]
+
+
+def _own_recipes(config: Config) -> list[str]:
+    """Those of the user's settings. A packaged one counts only when it is listed, as its build may take hours."""
+    return [name for name in config.projects if name not in {project.name for project in PROJECTS}]
 
 
 def _spellings(project: str, recipes: Mapping[str, Recipe]) -> set[str]:
