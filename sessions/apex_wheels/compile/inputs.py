@@ -71,7 +71,9 @@ def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [name for name, value in now.items() if before.get(name) != value]
 
 
-def wheel_version(job: Job, tools: Tools, base: Version, history: History, inputs: Mapping[str, str]) -> Version:
+def wheel_version(
+    job: Job, tools: Tools, base: Version, history: History, inputs: Mapping[str, str], *, in_full: bool = False
+) -> Version:
     build, source = job.build, job.source
     labels = {
         "local": source.chosen_by == "folder",
@@ -90,4 +92,4 @@ def wheel_version(job: Job, tools: Tools, base: Version, history: History, input
         revision=build.revision,
         labels=tuple(label for label, applies in labels.items() if applies),
     )
-    return identity.therock() if build.version_style == "therock" else identity.full()
+    return identity.therock() if build.version_style == "therock" and not in_full else identity.full()

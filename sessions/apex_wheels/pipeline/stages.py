@@ -125,6 +125,8 @@ def compile_wheel(journal: Journal, tree: Path, tools: Tools, base: Version, his
         journal.note(inputs=journal.manifest.inputs | {"contents": naming.contents_digest(unpacked)})
         named = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs)
         naming.restamp(unpacked, told, named)
+        if wheel.is_pure(job, unpacked):  # its tag names no Python, so only the full version tells the cells apart
+            named = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs, in_full=True)
         version = final_version(job.recipe, named, unpacked)
         if job.project.provides_torch:
             journal.note(versions=tools.versions.changed(torch=str(version)))

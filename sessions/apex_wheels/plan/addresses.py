@@ -73,6 +73,19 @@ def find_projects(
     return NamedProjects(tuple(found), recipes, tuple(by_address), errors)
 
 
+def name_at(word: str, config: Config, workspace: Workspace) -> str:
+    """Of the project at an address, which is read unless the run has it already. Any other word stays as it is."""
+    if _known(word, config) or not _is_address(word, workspace.home):
+        return word
+    likely = _likely_name(word)
+    if likely in config.projects and (origin := config.projects[likely].origin) and origin in word:
+        return likely
+    try:
+        return _project_at(word, "", config, workspace)[0]
+    except ApexWheelsError:
+        return likely
+
+
 def _likely_name(word: str) -> str:
     """To report a project under, when its files cannot be read."""
     last_part = re.split(r"[/:]", word.partition("#")[0].rstrip("/"))[-1]

@@ -14,6 +14,7 @@ from apex_wheels.plan.runtime_requirements import RuntimeRequirements, runtime_r
 from apex_wheels.projects import project_named
 from apex_wheels.records.lock import Patch
 from apex_wheels.records.recipe import Recipe
+from apex_wheels.system.errors import UsageError
 
 _CHANGES_METADATA = re.compile(rb"(?m)^\+\+\+ .*/(setup\.py|setup\.cfg|pyproject\.toml|[^/\n]*\.txt)\s")
 
@@ -51,6 +52,12 @@ def needs_of(
     if answer.to_run:
         stated = RuntimeRequirements(tuple(map(parse_requirement, answer.to_run)), certain=False)
     ours = [canonicalize_name(each.distribution) for each in siblings]
+    to_build = {canonicalize_name(parse_requirement(line).name) for line in (*recipe.requires, *answer.to_build)}
+    if of_the_run := sorted(to_build.intersection(ours) - {"torch"}):
+        raise UsageError(
+            f"{project} asks for {', '.join(of_the_run)} while it is built, but a build cannot use our wheels.",
+            f"If it builds without, take that out of `requires` under [projects.{project}].",
+        )
     dropped = [re.sub(r"[-_.]+", "-", pattern).lower() for pattern in recipe.drop_requirements]
     to_run = _without(map(str, stated.lines), [*ours, *dropped])
     of_the_recipe = (*recipe.smoke.requirements, *recipe.add_requirements)

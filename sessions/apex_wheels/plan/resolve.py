@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from apex_wheels.plan import siblings
+from apex_wheels.plan.addresses import name_at
 from apex_wheels.plan.commits import Commits, SourceChoice, this_tool
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.hunks import patched, read_hunks
@@ -101,7 +103,8 @@ class Resolver:
         """The team's projects that these need and that are not among them, as words for --project."""
         for cell in cells:
             self._settle(cell, with_packages=False, may_wait=False)
-        return siblings.missing_from(self.projects, self._names_asked_for, self.config)
+        read_name = partial(name_at, config=self.config, workspace=self.workspace)
+        return siblings.missing_from(self.projects, self._names_asked_for, self.config, read_name)
 
     def _siblings_of(self, project: str, sources: Sources) -> tuple[str, ...]:
         names = siblings.names_asked_for(project, self.config, self._files(project, sources), self.projects)
