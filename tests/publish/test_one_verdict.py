@@ -180,6 +180,13 @@ def test_a_check_that_the_settings_have_gained_holds_the_wheel_back(desk):
     assert "Untested: no GPU has run it yet" in desk.dev("publish", "--staging").out
 
 
+def test_a_check_that_a_packaged_recipe_has_gained_holds_the_wheel_back(desk):
+    manifest = Manifest.read(desk.build(project="torchvision").with_name("manifest.json"))
+    desk.dev("publish", "--dry")
+    desk.build(project="torchvision", record={"asked": manifest.recipe.smoke.asked(None)})
+    assert "did not run these checks" in desk.dev("publish", code=3).err
+
+
 def test_a_pass_with_known_faults_or_unchecked_ops_is_never_plainly_tested(desk, other, site):
     record = {"limits": {"adam: *": "Adam is wrong for empty tensors."}, "ops": {"mlp_cuda": "only loaded"}}
     wheel = desk.build(record=record, mends={"empty-tensors": "Empty tensors are skipped."})

@@ -49,8 +49,8 @@ def make_wheel(
 
 
 @functools.cache
-def _families():
-    return load_config(Path(__file__).parent).families
+def _usual_config():
+    return load_config(Path(__file__).parent)
 
 
 def make_lock(cells, *, projects=("apex",), source=None, packages=None):
@@ -66,7 +66,7 @@ def make_lock(cells, *, projects=("apex",), source=None, packages=None):
             for name in projects
         },
         build=Build(),
-        families={cell.gfx: _families()[cell.gfx] for cell in cells},
+        families={cell.gfx: _usual_config().families[cell.gfx] for cell in cells},
         sources={"only": Sources(projects=dict.fromkeys(projects, origin))},
         packages={"only": Packages(**{"torch": TORCH, "rocm": "7.2.4"} | (packages or {}))},
         cells={
@@ -79,7 +79,7 @@ def make_lock(cells, *, projects=("apex",), source=None, packages=None):
 def _asked(home, manifest):
     """As a test under the settings in `home` records it."""
     has_checks = any("smoke" in path.read_text() for path in home.glob("apex-wheels.toml"))
-    checks = todays_checks(load_config(home), manifest) if has_checks else manifest.recipe.smoke
+    checks = todays_checks(load_config(home) if has_checks else _usual_config(), manifest)
     return checks.asked(project_named(manifest.project).checks)
 
 

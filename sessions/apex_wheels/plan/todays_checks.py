@@ -10,9 +10,11 @@ from apex_wheels.system.model import read_toml
 def todays_checks(config: Config, manifest: Manifest) -> SmokeSpec:
     """Those of the settings, and those that it was built with. A runner may have no settings, or fewer checks."""
     built, recipe = manifest.recipe.smoke, config.projects.get(manifest.project)
-    if recipe is None or recipe.smoke == _packaged(manifest.project):
+    if recipe is None:
         return built
     today = recipe.smoke
+    if today == _packaged(manifest.project):  # the builder's settings lay over it, so only a new check is news
+        return built.changed(checks=today.checks | built.checks)
     return today.changed(
         imports=tuple(dict.fromkeys([*today.imports, *built.imports])),
         checks=built.checks | today.checks,
