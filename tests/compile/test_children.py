@@ -1,6 +1,9 @@
 """A program that escapes the tracer must not let an outdated wheel be reused."""
 
+import functools
+import http.server
 import subprocess
+import threading
 import zipfile
 
 from tests.support.world import SETUP_PY, write_files
@@ -44,3 +47,17 @@ def test_a_wheel_whose_build_ran_a_static_program_is_built_again(world):
     write_files(world.root, {"digit": "2"})
     assert "perhaps what reader read" in world.run("build").said
     assert set(said(world)) == {"2"}
+
+
+def test_a_wheel_whose_build_downloaded_something_is_built_again(world):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=world.root / "served")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/table"
+        download = f"import urllib.request; urllib.request.urlretrieve({address!r}, 'apex/said.py')"
+        world.push({"setup.py": SETUP_PY.replace("# more", download)})
+        for text in ("# old\n", "# new\n"):
+            write_files(world.root, {"served/table": text})
+            world.run("build")
+            assert said(world) == text
+        server.shutdown()

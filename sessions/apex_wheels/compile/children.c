@@ -1,5 +1,6 @@
 // Preloaded beside tracer.c, this keeps the tracer in a child whose environment was emptied, and notes each program
 // that is started. One that is started and never reports to the tracer, as a statically linked one, read unknown files.
+// It also notes each program that uses the network.
 // A record is a letter, the program's name and a zero byte; outside.py explains the letters.
 //
 // These functions run between vfork and exec, so they allocate nothing but stack.
@@ -11,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -102,3 +104,12 @@ int execvp(const char *program, char *const arguments[]) { return execvpe(progra
     }
 SPAWN(posix_spawn, real_spawn)
 SPAWN(posix_spawnp, real_spawnp)
+
+int connect(int socket, __CONST_SOCKADDR_ARG to, socklen_t length) {
+    const struct sockaddr *address = to.__sockaddr__;
+    int result = syscall(SYS_connect, socket, address, length);
+    int is_under_way = result == 0 || errno == EINPROGRESS;
+    if (*log_setting && is_under_way && (address->sa_family == AF_INET || address->sa_family == AF_INET6))
+        note('n', program_invocation_short_name);
+    return result;
+}

@@ -17,7 +17,7 @@ RECORD = "outside.json"
 # The parts of the cache that hold what this tool installed. A wheel's inputs name each of them.
 _INSTALLED = ("envs", "sdks", "compilers", "precompiled", "git")
 _LISTING = "folder of "
-_STARTED, _NOT_STARTED = "e", "f"  # the letters of children.c's records
+_OF_PROGRAMS = _STARTED, _NOT_STARTED, _CONNECTED = "e", "f", "n"  # the letters of children.c's records
 _LINKER_CACHE_READER = "ldconfig"  # a static program, which Python asks for the machine's libraries
 
 
@@ -25,7 +25,7 @@ def installed_folders(cache: Path) -> list[str]:
     return [f"{cache / name}/" for name in _INSTALLED]
 
 
-def record(scratch: Path, cache: Path, started: int, results: Path) -> None:
+def record(scratch: Path, cache: Path, started: int, results: Path, *, downloads_are_pinned: bool = False) -> None:
     """`started` is the time at which the build began, in nanoseconds."""
     ours = (f"{scratch}/", f"{cache}/scratch/", f"{PACKAGE}/", *installed_folders(cache))
     letters: dict[str, set[str]] = {}
@@ -34,6 +34,8 @@ def record(scratch: Path, cache: Path, started: int, results: Path) -> None:
         letters.setdefault(path, set()).add(letter)
     states = {path: _as_the_build_saw(path, letters[path], started) for path in sorted(letters)}
     states |= {f"perhaps what {name} read, which cannot be traced": traces.UNKNOWN for name in _untraced(records)}
+    if not downloads_are_pinned and any(letter == _CONNECTED for letter, _ in records):
+        states["perhaps what its build downloaded"] = traces.UNKNOWN
     write_atomic(results / RECORD, json.dumps(states, indent=0).encode())
 
 
@@ -57,7 +59,7 @@ def _untraced(records: set[tuple[str, str]]) -> list[str]:
 def _leaving(records: set[tuple[str, str]], scratch: Path, ours: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     real_folder = functools.cache(os.path.realpath)
     for letter, path in records:
-        if letter in (traces.WRITTEN, _STARTED, _NOT_STARTED) or "/__pycache__" in path:  # Python examines the source
+        if letter in (traces.WRITTEN, *_OF_PROGRAMS) or "/__pycache__" in path:  # Python examines the source
             continue
         in_scratch = path.startswith(ours[0])
         if not in_scratch and path.startswith(ours):

@@ -116,7 +116,8 @@ def compile_wheel(journal: Journal, tree: Path, tools: Tools, base: Version, his
         git(tree, "config", "core.abbrev", "8")
         told = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs)
         compiled = backend.compile_tree(job, tools, tree, told, journal.manifest.inputs, step.log)
-        outside.record(tree.parent, job.workspace.cache, started, journal.folder)
+        pins_downloads = job.project.provides_torch  # PyTorch's source holds AOTriton's hash
+        outside.record(tree.parent, job.workspace.cache, started, journal.folder, downloads_are_pinned=pins_downloads)
         if unsplit := unsplit_files(tree.parent):
             logger.info("%s: %s", job.title, unsplit)
         journal.note(ops=compiled.ops, cache=compiled.cache)
