@@ -2,7 +2,7 @@
 
 Run it on a GPU, with a Python that has an apex wheel of ours: python tools/benchmarks/mends.py
 
-The unmended side is the same optimizer, with the same tensors, and with every wrapper of ours taken off. The two take
+The unmended side is the same optimizer, with the same tensors, as a wheel with `mends = false` runs it. The two take
 turns, and the figure is the median difference. Tiny tensors are the worst case, since the step is then all Python.
 """
 
@@ -34,6 +34,11 @@ def replaced(replacements):
         setattr(owner, name, value)
 
 
+def is_gpu_check(function):
+    """Every wheel of ours has this wrapper, with or without mends."""
+    return function.__globals__["__name__"] == "_apex_runtime"
+
+
 def without_mends(optimizer):
     import amp_C
 
@@ -42,7 +47,7 @@ def without_mends(optimizer):
         (owner, name) for owner in (optimizer, library) for name in vars(owner) if name.startswith("multi_tensor")
     ]
     places += [(kind, "get_momentums")] if hasattr(kind, "get_momentums") else []
-    upstream = [(owner, name, inspect.unwrap(getattr(owner, name))) for owner, name in places]
+    upstream = [(owner, name, inspect.unwrap(getattr(owner, name), stop=is_gpu_check)) for owner, name in places]
     return [*upstream, (kind, "step", kind.profile_hook_step(inspect.unwrap(kind.step)))]
 
 

@@ -179,6 +179,12 @@ def mixed_types__called_directly():
 
 
 @program
+def l2norm_total():
+    flag, tensors = torch.zeros(1, dtype=torch.int32, device=DEVICE), list(random(300, 4))
+    same(amp_C.multi_tensor_l2norm(2048, flag, [tensors], True)[:1], [torch.cat(tensors).norm()])
+
+
+@program
 def adam_capturable():
     ours, theirs = twins(*(random(3, dtype=torch.bfloat16) for _ in range(70)), random(3, dtype=torch.float16))
     optimizer, reference = adams(ours, theirs, capturable=True)
@@ -390,7 +396,7 @@ def half(*shape):
 @program
 def softmax_layouts():
     set_limit(2**31 if DEVICE == "cuda" else LIMIT)
-    for scores in (half(2, 2, 16, 8).mT, half(2, 2, 8, 67), half(0, 2, 8, 8)):
+    for scores in (half(2, 2, 32, 8).mT, half(2, 2, 8, 67), half(0, 2, 8, 8)):
         softmaxes("scaled_softmax_cuda", scores)
         softmaxes("scaled_masked_softmax_cuda", scores, (random(1, 1, *scores.shape[2:]) > 1).long())
     softmaxes("scaled_upper_triang_masked_softmax_cuda", half(8 if DEVICE == "cuda" else 1, 67, 67))

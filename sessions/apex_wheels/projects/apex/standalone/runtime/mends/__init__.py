@@ -38,26 +38,31 @@ def apply(name: str, module: Any) -> None:
             install(module)
 
 
-def around(owner: Any, name: str, mend: Function) -> None:
-    """Send calls of a function or method to `mend(upstream, ...)`, if this source has it."""
-    if not hasattr(owner, name):
-        return
+def replace(owner: Any, name: str, make: Function) -> None:
+    """Put `make(upstream)` in the place of a function or method, if this source has it."""
 
     def inherited(instance: Any, *arguments: Any, **options: Any) -> Any:
         return getattr(super(owner, instance), name)(*arguments, **options)
 
-    upstream = vars(owner).get(name, inherited)
+    if hasattr(owner, name):
+        setattr(owner, name, functools.wraps(getattr(owner, name))(make(vars(owner).get(name, inherited))))
 
-    @functools.wraps(getattr(owner, name))
-    def mended(*arguments: Any, **options: Any) -> Any:
-        try:
-            return mend(upstream, *arguments, **options)
-        except TypeError:
-            if _takes(mend, upstream, *arguments, **options):
-                raise
-        return upstream(*arguments, **options)  # this source's function is another than the mend knows
 
-    setattr(owner, name, mended)
+def around(owner: Any, name: str, mend: Function) -> None:
+    """Send calls to `mend(upstream, ...)`. That is one call more than `replace`, which shows in an optimizer's step."""
+
+    def make(upstream: Function) -> Function:
+        def mended(*arguments: Any, **options: Any) -> Any:
+            try:
+                return mend(upstream, *arguments, **options)
+            except TypeError:
+                if _takes(mend, upstream, *arguments, **options):
+                    raise
+            return upstream(*arguments, **options)  # this source's function is another than the mend knows
+
+        return mended
+
+    replace(owner, name, make)
 
 
 def _takes(function: Function, /, *arguments: Any, **options: Any) -> bool:

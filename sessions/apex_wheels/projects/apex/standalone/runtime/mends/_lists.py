@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import TOO_MANY, Function, Tensor, around, mends
+from . import TOO_MANY, Function, Tensor, mends, replace
 from ._optimizers import for_parameters, identities
 
 Lists = Sequence[Sequence[Tensor]]
@@ -22,17 +22,17 @@ Lists = Sequence[Sequence[Tensor]]
 NUMBERS_FOR_EACH = {"lamb_stage1_cuda": 1, "lamb_stage2_cuda": 2, "lars": 2, "novograd": 1}
 _STATE = 2  # an optimizer's lists are the gradients, the parameters, and then its state
 _OPTIMIZERS = ("adam", "adam_capturable", "adam_capturable_master", "sgd", "adagrad", "lamb", "lamb_mp", "novograd")
-_MOST_REMEMBERED = 1024  # the set of parameters with a gradient may differ in every step
 
 
 class _InOrder(NamedTuple):
+    state: bytes  # its identities
     pick: Function | None  # takes from a list the few tensors whose shape allows more than one layout
     contiguous: list[bool]  # what they should say, first the gradients and then the parameters
     watchers: list[Any]  # forget this entry when a tensor dies, for another may then take its identity
 
 
 _dtype = operator.attrgetter("dtype")
-_in_order: dict[bytes, _InOrder] = {}
+_in_order: dict[int, _InOrder] = {}  # by the identity of the first state tensor
 _careful: dict[tuple[str, str], Function] = {}  # by library and function: upstream's, inside the mends
 
 
@@ -43,8 +43,7 @@ def when_odd(library: Any, mend: Function) -> None:
             key, name = (library.__name__, function), function.removeprefix("multi_tensor_")
             if key not in _careful:
                 _careful[key] = getattr(library, function)
-                is_usual = _is_usual_step if name in _OPTIMIZERS else _is_usual
-                around(library, function, functools.partial(_sort_out, key, is_usual))
+                replace(library, function, functools.partial(_step_gate if name in _OPTIMIZERS else _gate, key))
             _careful[key] = functools.partial(mend, name, _careful[key])
 
 
@@ -74,18 +73,34 @@ def _pieces(tensor: Tensor) -> Sequence[Tensor]:
     return tensor.data.as_strided([tensor.numel()], [1]).split(TOO_MANY // 2)  # type: ignore[no-any-return]
 
 
-def _sort_out(
-    key: tuple[str, str],
-    is_usual: Function,
-    upstream: Function,
-    chunk_size: int,
-    flag: Tensor,
-    lists: Lists,
-    *more: Any,
-) -> Any:
-    if torch.compiler.is_compiling():  # tracing this would take long, and stop at the kernel all the same
-        return torch.compiler.disable(_sort_out)(key, is_usual, upstream, chunk_size, flag, lists, *more)
-    return (upstream if is_usual(lists) else _careful[key])(chunk_size, flag, lists, *more)
+def _gate(key: tuple[str, str], upstream: Function, *, has_state: bool = False) -> Function:
+    def gate(chunk_size: int, flag: Tensor, lists: Lists, *more: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # tracing this would take long, and stop at the kernel all the same
+            return torch.compiler.disable(gate)(chunk_size, flag, lists, *more)
+        if not _is_usual(lists):
+            return _careful[key](chunk_size, flag, lists, *more)
+        if has_state and len(lists) > _STATE:
+            _remember(lists[_STATE])
+        return upstream(chunk_size, flag, lists, *more)
+
+    gate.past_the_gate = upstream  # type: ignore[attr-defined]
+    return gate
+
+
+def _step_gate(key: tuple[str, str], upstream: Function) -> Function:
+    slow_gate = _gate(key, upstream, has_state=True)
+
+    def gate(chunk_size: int, flag: Tensor, lists: Lists, *more: Any) -> Any:
+        try:
+            state, pick, contiguous, _ = _in_order[id(lists[_STATE][0])]
+            is_known = identities(lists[_STATE]) == state
+            if is_known and pick:
+                is_known = list(map(torch.Tensor.is_contiguous, pick(lists[0]) + pick(lists[1]))) == contiguous
+        except LookupError:
+            is_known = False
+        return (upstream if is_known else slow_gate)(chunk_size, flag, lists, *more)
+
+    return gate
 
 
 def _have_usual_sizes(tensors: Sequence[Tensor]) -> bool:
@@ -101,32 +116,17 @@ def _is_usual(lists: Lists) -> bool:
     return len(lists) == 1 or len({tuple(map(torch.Tensor.is_contiguous, tensors)) for tensors in lists}) == 1
 
 
-def _is_usual_step(lists: Lists) -> bool:
-    if len(lists) <= _STATE or not len(lists[0]) == len(lists[1]) == len(lists[_STATE]):
-        return True  # upstream refuses it
-    gradients, parameters, state = lists[: _STATE + 1]
-    key = identities(state)
-    known = _in_order.get(key)
-    if known is None:
-        usual = _is_usual(lists)
-        if usual:
-            _remember(key, state)
-        return usual
-    pick = known.pick
-    return not pick or list(map(torch.Tensor.is_contiguous, pick(gradients) + pick(parameters))) == known.contiguous
+def _remember(state: Sequence[Tensor]) -> None:
+    key = id(state[0])
 
-
-def _remember(key: bytes, state: Sequence[Tensor]) -> None:
-    def forget(_: Any, entries: dict[bytes, _InOrder] = _in_order) -> None:
+    def forget(_: Any, entries: dict[int, _InOrder] = _in_order) -> None:
         entries.pop(key, None)
 
-    if len(_in_order) >= _MOST_REMEMBERED:
-        _in_order.clear()
     watched = [index for index, tensor in enumerate(state) if _has_two_layouts(tensor.shape)]
     watched *= 2 if len(watched) == 1 else 1  # or itemgetter would give no tuple
     pick = operator.itemgetter(*watched) if watched else None
     contiguous = [state[index].is_contiguous() for index in watched]
-    _in_order[key] = _InOrder(pick, contiguous * 2, [weakref.ref(tensor, forget) for tensor in state])
+    _in_order[key] = _InOrder(identities(state), pick, contiguous * 2, [weakref.ref(each, forget) for each in state])
 
 
 def _has_two_layouts(shape: Any) -> bool:
@@ -136,21 +136,25 @@ def _has_two_layouts(shape: Any) -> bool:
 
 @mends("apex.optimizers.fused_lamb")
 def spare_lambs_norm(module: Any) -> None:
-    around(getattr(module, "FusedLAMB", None), "step", _step_lamb)
+    replace(getattr(module, "FusedLAMB", None), "step", _lamb_step)
 
 
-def _survey(parameters: Sequence[Tensor]) -> tuple[bool, set[Any]]:
-    return _have_usual_sizes(parameters), {each.dtype for each in parameters if each.itemsize == 2}
+def _give_usual_lists(groups: Lists) -> bool:
+    parameters = [each for group in groups for each in group]
+    return _have_usual_sizes(parameters) and len({each.dtype for each in parameters if each.itemsize == 2}) < 2
 
 
-def _step_lamb(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+def _lamb_step(upstream: Function) -> Function:
     """Its norm of all gradients comes with no state to be known by, but they are like the parameters."""
-    norm = getattr(optimizer, "multi_tensor_l2norm", None)
-    usual_sizes, narrow_types = zip(*for_parameters(optimizer, _survey), strict=True)
-    if not all(usual_sizes) or len(set().union(*narrow_types)) > 1 or not hasattr(norm, "__wrapped__"):
-        return upstream(optimizer, *arguments, **options)
-    optimizer.multi_tensor_l2norm = norm.__wrapped__  # type: ignore[union-attr]
-    try:
-        return upstream(optimizer, *arguments, **options)
-    finally:
-        optimizer.multi_tensor_l2norm = norm
+
+    def step(optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        norm: Any = getattr(optimizer, "multi_tensor_l2norm", None)
+        if not hasattr(norm, "past_the_gate") or not for_parameters(optimizer, _give_usual_lists):
+            return upstream(optimizer, *arguments, **options)
+        optimizer.multi_tensor_l2norm = norm.past_the_gate
+        try:
+            return upstream(optimizer, *arguments, **options)
+        finally:
+            optimizer.multi_tensor_l2norm = norm
+
+    return step

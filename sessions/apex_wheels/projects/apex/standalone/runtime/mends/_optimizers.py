@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,23 +10,27 @@ import torch
 
 from . import Function, Tensor
 
+_FIRST_ITEM, _ITEM_SIZE = tuple.__basicsize__, tuple.__itemsize__
+_parameters_of = operator.itemgetter("params")
+
 
 def identities(tensors: Sequence[Tensor]) -> bytes:
     """The `id` of each. Copying them out of a tuple is twenty times as fast as asking for them."""
-    if torch.compiler.is_compiling():  # then the tuple would not be a real one
+    if torch.compiler.is_dynamo_compiling():  # then the tuple would not be a real one
         return repr([id(tensor) for tensor in tensors]).encode()
     items = tuple(tensors)
-    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
+    return (ctypes.c_char * (len(items) * _ITEM_SIZE)).from_address(id(items) + _FIRST_ITEM).raw
 
 
-def for_parameters(optimizer: Any, question: Function) -> list[Any]:
-    """`question(parameters)` for each group. It is asked again only when the groups hold other parameters."""
-    groups = [group["params"] for group in optimizer.param_groups]
+def for_parameters(optimizer: Any, question: Function) -> Any:
+    """`question(the parameters of each group)`. It is asked again only when the groups hold other parameters."""
+    groups = list(map(_parameters_of, optimizer.param_groups))
     key, answers = list(map(identities, groups)), vars(optimizer).setdefault("_mends_answers", {})
-    if question not in answers or answers[question][0] != key:
+    known = answers.get(question)
+    if known is None or known[0] != key:
         # The copies keep the parameters alive, so that no other can take the identity of one.
-        answers[question] = key, list(map(question, groups)), list(map(list, groups))
-    return answers[question][1]  # type: ignore[no-any-return]
+        known = answers[question] = key, question(groups), list(map(list, groups))
+    return known[1]
 
 
 def evaluated(closure: Function | None) -> Function | None:

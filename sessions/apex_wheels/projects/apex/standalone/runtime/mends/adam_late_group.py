@@ -8,24 +8,28 @@ from typing import Any
 
 import torch
 
-from . import Function, around, mends
+from . import Function, mends, replace
 
 
 @mends("apex.optimizers.fused_adam")
 def install(module: Any) -> None:
-    around(getattr(module, "FusedAdam", None), "step", _step)
+    replace(getattr(module, "FusedAdam", None), "step", _step)
 
 
-def _step(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+def _step(upstream: Function) -> Function:
     """Not in add_param_group(), because frameworks also append to the groups themselves."""
-    if hasattr(optimizer, "param_groups_master"):
-        for index, group in enumerate(optimizer.param_groups):
-            if index == len(optimizer.param_groups_master):
-                optimizer.param_groups_master.append({"params": []})
-            masters = optimizer.param_groups_master[index]["params"]
-            if len(masters) < len(group["params"]):
-                _catch_up(optimizer, group, masters)
-    return upstream(optimizer, *arguments, **options)
+
+    def step(optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        masters = getattr(optimizer, "param_groups_master", None)
+        if masters is not None:
+            for index, group in enumerate(optimizer.param_groups):
+                if index == len(masters):
+                    masters.append({"params": []})
+                if len(masters[index]["params"]) < len(group["params"]):
+                    _catch_up(optimizer, group, masters[index]["params"])
+        return upstream(optimizer, *arguments, **options)
+
+    return step
 
 
 def _catch_up(optimizer: Any, group: dict[str, Any], masters: list[Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import Function, Tensor, around, mends
+from . import Function, Tensor, mends, replace
 from ._optimizers import evaluated
 
 _NORMS, _IDLE = "exp_avg_sq", "idle_norms"  # the second is by position, with None for no gradient so far
@@ -18,21 +18,34 @@ _NORMS, _IDLE = "exp_avg_sq", "idle_norms"  # the second is by position, with No
 
 @mends("apex.optimizers.fused_novograd")
 def install(module: Any) -> None:
-    around(getattr(module, "FusedNovoGrad", None), "step", _step)
+    replace(getattr(module, "FusedNovoGrad", None), "step", _step)
 
 
-def _step(upstream: Function, optimizer: Any, closure: Function | None = None) -> Any:
+def _step(upstream: Function) -> Function:
     """Looking at every gradient would take 5% of the step. So a lost one is left to upstream's assertion to find."""
-    closure, groups = evaluated(closure), optimizer.param_groups
-    for group in groups:
-        parameters = group["params"]
-        if _IDLE not in group or not __debug__ or any(parameters[index].grad is not None for index in group[_IDLE]):
-            _line_up(group, optimizer.state)
-    steps = [group.get("step") for group in groups]
-    try:
-        return upstream(optimizer, closure)
-    except AssertionError:
-        failed = max((index for index, group in enumerate(groups) if group.get("step") != steps[index]), default=0)
+
+    def step(optimizer: Any, closure: Function | None = None) -> Any:
+        closure, steps = closure and evaluated(closure), []
+        for group in optimizer.param_groups:
+            steps.append(group.get("step"))
+            if _IDLE not in group or not __debug__ or (group[_IDLE] and _has_woken(group)):
+                _line_up(group, optimizer.state)
+        try:
+            return upstream(optimizer, closure)
+        except AssertionError:
+            return _go_on(upstream, optimizer, closure, steps)
+
+    return step
+
+
+def _has_woken(group: dict[str, Any]) -> bool:
+    return any(group["params"][index].grad is not None for index in group[_IDLE])
+
+
+def _go_on(upstream: Function, optimizer: Any, closure: Function | None, steps: list[int | None]) -> Any:
+    """From the group at which upstream stopped: the last one that has counted this step."""
+    groups = optimizer.param_groups
+    failed = max((index for index, group in enumerate(groups) if group.get("step") != steps[index]), default=0)
     groups[failed]["step"] = steps[failed]
     for group in groups[failed:]:
         _line_up(group, optimizer.state)

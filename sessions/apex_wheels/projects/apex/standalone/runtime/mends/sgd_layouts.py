@@ -17,17 +17,17 @@ def install(module: Any) -> None:
     around(getattr(module, "FusedSGD", None), "step", _step)
 
 
-def _unsupported(parameters: list[Tensor]) -> list[Tensor]:
-    layouts = (torch.contiguous_format, torch.channels_last)
-    return [each for each in parameters if not any(each.is_contiguous(memory_format=layout) for layout in layouts)]
+def _unsupported(groups: list[list[Tensor]]) -> list[Tensor]:
+    others = (each for group in groups for each in group if not each.is_contiguous())
+    return [each for each in others if not each.is_contiguous(memory_format=torch.channels_last)]
 
 
 def _step(upstream: Function, optimizer: Any, closure: Function | None = None) -> Any:
     unsupported = for_parameters(optimizer, _unsupported)
-    if not any(unsupported):
+    if not unsupported:
         return upstream(optimizer, closure)
     closure = evaluated(closure)
-    originals = [(each, each.data, each.grad) for group in unsupported for each in group if each.grad is not None]
+    originals = [(each, each.data, each.grad) for each in unsupported if each.grad is not None]
     try:
         for parameter, data, gradient in originals:
             parameter.data, parameter.grad = data.contiguous(), gradient.contiguous()

@@ -20,22 +20,22 @@ def install(module: Any) -> None:
     around(sgd, "step", functools.partial(_step, functools.partial(_passed_over, sgd)))
 
 
-def _passed_over(sgd: Any, parameters: list[Tensor]) -> list[list[Tensor]]:
-    """One list for each type for which upstream's step makes no state."""
-    by_type: dict[Any, list[Tensor]] = {}
-    for each in parameters:
-        if each.dtype not in (torch.float16, torch.float32) and not state_types(sgd, each.dtype, each.device):
-            by_type.setdefault(each.dtype, []).append(each)
-    return list(by_type.values())
+def _passed_over(sgd: Any, groups: list[list[Tensor]]) -> dict[tuple[int, Any], list[Tensor]]:
+    """By group and type, the parameters for which upstream's step makes no state."""
+    found: dict[tuple[int, Any], list[Tensor]] = {}
+    for index, parameters in enumerate(groups):
+        for each in parameters:
+            if each.dtype not in (torch.float16, torch.float32) and not state_types(sgd, each.dtype, each.device):
+                found.setdefault((index, each.dtype), []).append(each)
+    return found
 
 
 def _step(passed_over: Function, upstream: Function, optimizer: Any, closure: Function | None = None) -> Any:
     left = for_parameters(optimizer, passed_over)
-    if any(left):  # these come first, so that a refusal finds the usual ones untouched
+    if left:  # these come first, so that a refusal finds the usual ones untouched
         closure = evaluated(closure)
-        for group, of_each_type in zip(optimizer.param_groups, left, strict=True):
-            for parameters in of_each_type:
-                _update(optimizer, group, [each for each in parameters if each.grad is not None])
+        for (index, _), parameters in left.items():
+            _update(optimizer, optimizer.param_groups[index], [each for each in parameters if each.grad is not None])
     return upstream(optimizer, closure)
 
 

@@ -1,0 +1,21 @@
+"""The L2 norm of a whole list is right when the norm of each tensor is asked for too.
+
+Upstream's kernel takes both sums in the same shared memory, without waiting between them. That can spoil only the
+total, so it is taken from the others. Check: "l2norm: *, more tensors than a launch takes".
+"""
+
+from typing import Any
+
+from . import Function, around, mends
+
+
+@mends("amp_C")
+def install(library: Any) -> None:
+    for name in list(vars(library)):
+        if "l2norm" in name:
+            around(library, name, _total_from_each)
+
+
+def _total_from_each(upstream: Function, *arguments: Any) -> Any:
+    total, each = upstream(*arguments)
+    return (each.norm().view(1) if len(each) else total), each
