@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import re
 import shlex
 import shutil
 import subprocess
@@ -235,7 +236,7 @@ def test_slurm_tests_cells_of_different_runs_in_one_job(world, call):
     dist = world.home / ".work" / "dist"
     make_result(dist, "3.10")
     path = make_result(dist, "3.11").with_name("manifest.json")
-    path.write_text(path.read_text().replace('"only"', '"other"'))
+    path.write_text(re.sub(r'"only"(?!: \[)', '"other"', path.read_text()))  # the lock's keys, not the recipe's list
     write_files(
         world.root, {f"slurm/{name}": "#!/bin/sh\nexit 1\n" for name in ("sbatch", "squeue", "scancel", "srun")}
     )
