@@ -12,7 +12,7 @@ from apex_wheels.compile.standalone.nvcc_flags import translate
     ("given", "expected"),
     [
         ("-Xptxas -O3 -Xptxas=-v --ptxas-options -v '-Xfatbin -compress-all' -O2", "-O2"),
-        ("--threads 4 -t=2 --diag-suppress 177,550 -maxrregcount 64 k.hip", "k.hip"),
+        ("--threads 4 -t=2 -t8 --diag-suppress 177,550 -maxrregcount 64 k.hip", "k.hip"),
         ("-gencode arch=compute_90,code=sm_90 -arch=sm_80 --expt-relaxed-constexpr -G", ""),
         ("--ftz true --ftz=false -fmad=true --prec-div=false", "-fgpu-flush-denormals-to-zero"),
         ("-rdc=true -fno-gpu-rdc", "-fgpu-rdc"),

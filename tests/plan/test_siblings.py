@@ -5,11 +5,13 @@ import pytest
 from apex_wheels.operate.groups import Group, split_by_project
 from apex_wheels.records.lock import Lock
 from tests.support.team import write_project
+from tests.support.world_index import Index
 
 
 @pytest.fixture
 def lock_of(world, call):
     requires = {"top": ["Middle>=1"], "middle": ["base"], "base": [], "apart": [], "tester": [], "quiet": []}
+    requires["base"] = ["apart; extra == 'more'"]
     for name, needed in requires.items():
         world.configure(f"projects.{name}", distribution=name, origin=write_project(world.root / name, requires=needed))
     world.configure("projects.tester.smoke", test_requires=["base"])
@@ -49,3 +51,22 @@ def test_a_job_holds_the_projects_that_need_each_other(lock_of):
     assert len({part.name for part in parts}) == 2
     (together,) = split_by_project(whole, lock, most=1)
     assert (together.name, set(together.projects)) == (whole.name, set(lock.projects))
+
+
+@pytest.mark.parametrize("listed", ["by its address", "only as a recipe"])
+def test_a_sibling_is_found_however_the_settings_name_it(world, call, listed):
+    origin = write_project(world.root / "base")
+    (world.root / "base").rename(world.root / "repository")
+    origin = origin.removesuffix("base") + "repository"
+    world.configure("projects.top", distribution="top", origin=write_project(world.root / "top", requires=["base"]))
+    if listed == "by its address":
+        world.configure("matrix", projects=["top", f"git+{origin}", f"git+{origin}-gone"])
+    else:
+        world.configure("projects.base", distribution="base", origin=origin)
+    assert set(Lock.read(world.home / call.json("lock", "--project", "top")["path"]).projects) == {"top", "base"}
+
+
+def test_a_sibling_that_a_build_requires_is_not_taken_from_an_index(world, call, lock_of):
+    Index(world.root / "default-index").add("base", "99")
+    world.configure("projects.apart", requires=["base"])
+    assert "apart asks for base while it is built" in call("lock", "--project", "apart")

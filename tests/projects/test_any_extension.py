@@ -164,8 +164,10 @@ PURE = {
 
 def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_its_kernels(world, call):
     write_files(world.home / "tiny", PURE)
+    world.configure("build", version_style="therock")
     call("build", "--project", "./tiny")
     (wheel,) = (world.result() / "tiny").glob("*-py3-none-any.whl")
+    assert ".torch.2.9.1." in wheel.name, "the short version would give every cell's wheel the same name"
     assert re.findall(rb"Requires-Dist: (.*)", metadata_in(wheel)) == [b"torch>=2"]
 
     write_files(world.home / "tiny", {"csrc/kernel.cu": ""})
@@ -208,3 +210,9 @@ extensions.insert(0, Extension("tiny_ext.libcore", ["csrc/core.cpp"]))
     call("build", "--project", "./tiny")
     libraries = json.loads((result(world) / "audit.json").read_text())["libraries"]
     assert "libcore.so" in libraries[0]["needed"] and libraries[0]["runpath"] == ["$ORIGIN"]
+
+
+def test_a_relative_include_folder_is_found(world, call):
+    files = with_setup("extensions[0].include_dirs.append('vendor')")
+    write_files(world.home / "tiny", files | {"csrc/module.cpp": "#include <far.h>\n", "vendor/far.h": ""})
+    call("build", "--project", "./tiny")

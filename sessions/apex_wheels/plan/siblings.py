@@ -21,7 +21,7 @@ def names_asked_for(project: str, config: Config, files: ProjectFiles, run: Coll
     if {*run, *config.matrix.projects, *_own_recipes(config)} != {project}:
         with contextlib.suppress(ApexWheelsError):  # locking its packages meets that again, and records it
             stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
-            names += [each.name for each in stated.lines]
+            names += [each.name for each in stated.lines if "extra" not in str(each.marker)]
     return {str(canonicalize_name(name)) for name in names} - {"torch"}
 
 

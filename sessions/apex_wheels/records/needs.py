@@ -22,12 +22,17 @@ def metadata_in(wheel: Path) -> bytes:
 
 
 def requirements_of(manifest: Manifest, metadata: bytes) -> tuple[str, ...]:
-    """All that must be installed beside the wheel but torch, each as a name and the versions that will do."""
+    """All that must be installed beside the wheel but torch, each with its extras and the versions that will do."""
     recipes = manifest.lock.recipes
     undeclared = [recipes[name].distribution if name in recipes else name for name in manifest.recipe.needs]
     declared = parse_email(metadata)[0].get("requires_dist", [])
     wanted = _applying([*declared, *undeclared], manifest)
-    return tuple(dict.fromkeys(f"{each.name}{each.specifier}" for each in wanted if each.name != "torch"))
+    return tuple(dict.fromkeys(_plain(each) for each in wanted if each.name != "torch"))
+
+
+def _plain(requirement: Requirement) -> str:
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    return f"{requirement.name}{extras}{requirement.specifier}"
 
 
 def projects_needed(manifest: Manifest, metadata: bytes, *, to_test: bool = False) -> tuple[str, ...]:

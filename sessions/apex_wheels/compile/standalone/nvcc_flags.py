@@ -15,7 +15,7 @@ _DROPPED = re.compile(
     r"--?(expt-relaxed-constexpr|(expt-)?extended-lambda|allow-unsupported-compiler|forward-unknown-[\w-]+|keep"
     r"|restrict|extra-device-vectorization|no-compress|(no-)?display-error-number|no-host-device-[\w-]+"
     r"|Wno-deprecated-gpu-targets|Wext-lambda-captures-this|Wdefault-stream-launch|Wmissing-launch-bounds)"
-    r"|-(G|lineinfo|res-usage|src-in-ptx|dlto|lto|ewp|err-no|no-err-no)"
+    r"|-(G|t\d+|lineinfo|res-usage|src-in-ptx|dlto|lto|ewp|err-no|no-err-no)"
     r"|--(device-debug|debug|generate-line-info|resource-usage|source-in-ptx|dlink-time-opt|extensible-whole-program)"
 )
 _FLUSH = "-fgpu-flush-denormals-to-zero"
