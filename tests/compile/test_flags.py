@@ -65,7 +65,7 @@ def test_a_header_is_precompiled_only_where_it_pays_and_changes_nothing(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("beginnings", "shared"),
+    ("includes", "shared"),
     [
         (["ATen/One.h c10/Two.h"] * 3, "ATen/One.h c10/Two.h"),
         (["ATen/One.h c10/Two.h", "ATen/One.h c10/Two.h", "ATen/One.h"], "ATen/One.h"),
@@ -75,13 +75,13 @@ def test_a_header_is_precompiled_only_where_it_pays_and_changes_nothing(tmp_path
         (["torch/python.h ATen/One.h"] * 3, ""),
     ],
 )
-def test_a_precompiled_header_holds_what_all_its_files_begin_with(tmp_path, monkeypatch, beginnings, shared):
+def test_a_precompiled_header_holds_what_all_its_files_begin_with(tmp_path, monkeypatch, includes, shared):
     def including(names):
         return "".join(f"#include <{name}>\n" for name in names.split())
 
     headers = dict.fromkeys(("ATen/One.h", "c10/Two.h", "torch/python.h"), "#pragma once\n") | {"ATen/Unguarded.h": ""}
     write_files(tmp_path / "torch" / "include", headers)
-    sources = {f"{number}.hip": including(f"ATen/ATen.h {names}") for number, names in enumerate(beginnings)}
+    sources = {f"{number}.hip": including(f"ATen/ATen.h {names}") for number, names in enumerate(includes)}
     write_files(tmp_path / "tree", sources)
     monkeypatch.chdir(tmp_path / "tree")
     extension = SimpleNamespace(sources=list(sources), extra_compile_args=[], define_macros=[])
