@@ -51,7 +51,7 @@ def without_mends(optimizer):
     return [*upstream, (kind, "step", kind.profile_hook_step(inspect.unwrap(kind.step)))]
 
 
-def measure(name, shapes, dtype, rounds, **options):
+def measure(name, shapes, dtype, duration, **options):
     """Seconds for an unmended step, and what the mends add to them."""
     import torch
     from apex import optimizers
@@ -73,7 +73,10 @@ def measure(name, shapes, dtype, rounds, **options):
 
     unmended = without_mends(optimizer)
     mended = [(owner, attribute, getattr(owner, attribute)) for owner, attribute, _ in unmended]
-    pairs = [(seconds(unmended), seconds(mended)) for _ in range(rounds)]
+    seconds(mended)  # makes the state
+    pairs, end = [], time.monotonic() + duration
+    while time.monotonic() < end:
+        pairs.append((seconds(unmended), seconds(mended)))
     return statistics.median(plain for plain, _ in pairs), statistics.median(ours - plain for plain, ours in pairs)
 
 
@@ -84,8 +87,8 @@ def show(title, step, added):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=150)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each line")
+    duration = parser.parse_args().seconds
 
     import _apex_runtime
     import torch
@@ -95,13 +98,13 @@ def main():
         sys.exit("This wheel has no mends.")
     print(f"{torch.cuda.get_device_name():<58}{'step':>11} {'mends':>11}")
     worst = max(
-        show(f"{name}, {model}", *measure(name, shapes, torch.float32, rounds))
+        show(f"{name}, {model}", *measure(name, shapes, torch.float32, duration))
         for name in OPTIMIZERS
         for model, shapes in MODELS.items()
     )
     if "capturable" in inspect.signature(FusedAdam).parameters:
         print("Where upstream is wrong, and a mend does other work:")
-        timing = measure("FusedAdam", MODELS["a transformer"], torch.bfloat16, rounds // 5, capturable=True)
+        timing = measure("FusedAdam", MODELS["a transformer"], torch.bfloat16, duration, capturable=True)
         show("FusedAdam, capturable, bfloat16, a transformer", *timing)
     print(f"At most {worst:.2%} of a usual step; the limit is {LIMIT:.0%}.")
     return worst >= LIMIT
