@@ -29,7 +29,7 @@ SOFTMAX_SDIST = (
 OWN_FILES = Path(__file__).with_name("today_files")
 PATCHES = Path(__file__).parents[2] / "patches/apex-2021"
 # These make the 2021 source compile and free it of races. The others mend faults, most of which ROCm/apex still has.
-PORTING_PATCHES = [next(PATCHES.glob(f"{number:04}-*")) for number in (1, 2, 3, 4, 5, 8, 11, 12)]
+PORTING_PATCHES = [next(PATCHES.glob(f"{number:04}-*")) for number in (1, 2, 3, 4, 5, 8, 11, 12, 13)]
 
 _MULTI_TENSOR = "adagrad adam axpby_kernel l2norm_kernel l2norm_scale_kernel lamb lamb_stage_1 lamb_stage_2 novograd"
 _MULTI_TENSOR += " scale_kernel sgd_kernel"
@@ -107,7 +107,7 @@ def _start_from_2021(tree: Path) -> None:
     unpack_apex(tree)
     # Outside any repository, so that the paths are the tree's own.
     env = {**os.environ, "GIT_DIR": os.devnull}
-    for patch in PORTING_PATCHES:
+    for patch in PORTING_PATCHES[:-1]:  # Fault: the L2 norm keeps its race, for the mends to deal with.
         run("git", "apply", "--whitespace=nowarn", patch, cwd=tree, env=env)
     for gone in ("pytorch_extension.egg-info", "apex/pyprof", "docs", "examples", "tests/L1"):
         shutil.rmtree(tree / gone)
