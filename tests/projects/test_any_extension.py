@@ -174,10 +174,14 @@ def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_
     assert "GPU sources such as csrc/kernel.cu" in call("build", "--project", "./tiny", code=1)
 
 
-def test_a_torch_that_only_the_build_names_is_not_overwritten(world, call):
-    setup = SETUP.replace("cmdclass=commands", "cmdclass=commands, install_requires=[f'torch>={1 + 1}.{2 * 5}']")
+@pytest.mark.parametrize(("when", "code"), [("True", 2), ("'bdist_wheel' in os.sys.argv", 1)])
+def test_a_torch_that_only_the_build_names_is_not_overwritten(world, call, when, code):
+    """The lock leaves the cell out if the backend tells it in time. Otherwise the finished wheel is refused."""
+    requires = f"install_requires=['torch>=2.10'] if {when} else []"
+    setup = SETUP.replace("cmdclass=commands", f"cmdclass=commands, {requires}")
     write_files(world.home / "tiny", FILES | {"setup.py": setup})
-    assert "requires torch>=2.10, and this cell has torch 2.9.1" in call("build", "--project", "./tiny", code=1)
+    said = call("build", "--project", "./tiny", code=code)
+    assert re.search(r"requires torch>=2\.10, and th(e|is) cell has torch 2\.9\.1", said)
 
 
 def test_a_missing_program_or_header_gets_the_hint_that_fits(world, call):

@@ -37,7 +37,9 @@ def secretive(world):
     (world.root / f"{SECRET}-origin").symlink_to(world.apex)
     world.configure("indexes.per-family", url=f"{world.root.as_uri()}/{SECRET}-index/{{family}}/", public=False)
     world.configure("projects.apex", origin=f"{world.root.as_uri()}/{SECRET}-origin")
-    world.configure("projects.apex.env", HF_TOKEN=f"{SECRET}-token", PLAIN=SECRET, DATA=f"https://example.org/?k={SECRET}")
+    world.configure(
+        "projects.apex.env", HF_TOKEN=f"{SECRET}-token", PLAIN=SECRET, DATA=f"https://example.org/?k={SECRET}"
+    )
     world.configure("projects.apex.smoke.test_env", PLAIN=f"{SECRET}-test")
     world.configure("projects.apex.smoke.deep_env", PLAIN=f"{SECRET}-deep")
     world.configure("projects.apex.smoke.checks", talkative=f"print('{SECRET}'); assert len('{SECRET}')")

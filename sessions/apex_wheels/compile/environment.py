@@ -59,7 +59,7 @@ def build_environment(job: Job, log: Path | None = None) -> Interpreter:
 def smoke_environment(
     job: Job, wheel: Path, folder: Path, log: Path | None = None, siblings: Sequence[Path] = ()
 ) -> Path:
-    """A new environment with the job's torch, the wheel, and our wheels of the projects that it needs. Returns its Python."""
+    """Returns the Python of a new environment with the job's torch, the wheel, and our wheels that it needs."""
     contents = Contents(job.recipe.smoke.requirements, [wheel, *siblings], job.family.chips)
     python = job.torch.install(
         job.config, job.workspace.cache, job.torch.base_python(job.cell.python), folder, contents, log
