@@ -11,9 +11,9 @@ import zipfile
 import pytest
 
 from apex_wheels.audit import Expectation, audit_wheel, earned_platform_tag
+from apex_wheels.binary.budget import LIMITS
 from apex_wheels.cli.program import Program, namespace
 from apex_wheels.records.manifest import Ops
-from apex_wheels.system.budget import LIMITS
 from apex_wheels.system.errors import StageFailed, UsageError
 from tests.support.binaries import (
     TAG,

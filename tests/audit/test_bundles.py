@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from apex_wheels.system.budget import Budget
-from apex_wheels.system.window import Malformed, Window
+from apex_wheels.binary.budget import Budget
+from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.toolchains.cuda_code import CudaCode
 from apex_wheels.toolchains.rocm_code import RocmCode
 from tests.support.binaries import compressed_bundle, nvidia_bundle, plain_bundle

@@ -9,8 +9,8 @@ import zipfile
 import pytest
 
 from apex_wheels.audit import audit_wheel
-from apex_wheels.system.budget import Budget
-from apex_wheels.system.window import Malformed, Window
+from apex_wheels.binary.budget import Budget
+from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.toolchains.rocm_code import RocmCode
 from tests.support import results
 from tests.support.binaries import code_object, compressed_bundle, library, nvidia_bundle, plain_bundle, write_wheel

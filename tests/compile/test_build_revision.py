@@ -14,8 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
-from apex_wheels.compile.inputs import BUILD_REVISION
 from apex_wheels.compile.standalone import passes
+from apex_wheels.plan.inputs import BUILD_REVISION
 from apex_wheels.projects.base import shipped_source
 from apex_wheels.toolchains import TOOLCHAINS
 from apex_wheels.toolchains.base import CompileRequest
@@ -27,7 +27,7 @@ ADVICE = f"""\
 The compiler commands or the packing differ from those of build revision {BUILD_REVISION}, as shown above.
 A wheel with new bytes could get the name of one that is already published.
 
-  1. Raise BUILD_REVISION in sessions/apex_wheels/compile/inputs.py.
+  1. Raise BUILD_REVISION in sessions/apex_wheels/plan/inputs.py.
   2. Run this test again. It writes the new revision's record; commit that.
 
 If revision {BUILD_REVISION} was never released, or only this test's own inputs changed, do not raise it.

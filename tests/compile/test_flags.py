@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from apex_wheels.compile.backend import idle_cache
-from apex_wheels.compile.budget import job_budget
 from apex_wheels.compile.standalone import beginnings, flags
 from apex_wheels.records.manifest import CacheStats
+from apex_wheels.system.cores import job_budget
 from tests.support.world import write_files
 
 

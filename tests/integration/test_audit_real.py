@@ -12,10 +12,10 @@ import pytest
 import yaml
 
 from apex_wheels.audit import Expectation, audit_wheel
+from apex_wheels.binary.elf import Elf
+from apex_wheels.binary.window import Window
 from apex_wheels.records.manifest import Ops
-from apex_wheels.system.elf import Elf
 from apex_wheels.system.errors import StageFailed
-from apex_wheels.system.window import Window
 from apex_wheels.toolchains.cuda_code import CudaCode
 from tests.support.binaries import BITSANDBYTES, SPLINE_CONV, write_wheel
 from tools.mirror.cache import run

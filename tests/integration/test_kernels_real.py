@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from apex_wheels.system.window import Window
+from apex_wheels.binary.window import Window
 from apex_wheels.toolchains.rocm_code import RocmCode
 from tools.mirror.cache import run
 from tools.mirror.toolchain import build_toolchain

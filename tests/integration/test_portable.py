@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from apex_wheels.compile import pinned
-from apex_wheels.compile.host import HostCompiler
+from apex_wheels.toolchains import pinned
+from apex_wheels.toolchains.host import HostCompiler
 from apex_wheels.toolchains.rocm import Rocm
 from tests.integration.conftest import REAL_CACHE
 from tests.support.oldest_system import libraries_of, loader, pinned_folder

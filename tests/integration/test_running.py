@@ -76,7 +76,7 @@ def test_no_compiler_outlives_its_run(world, events, ending, cache, nox):
 def test_the_same_command_works_after_kill_9_in_any_stage(world):
     world.env["APEX_WHEELS_CACHE"] = str(world.root / "cache")
     logs = world.result() / "logs"
-    for stage in ("checkout", "patch", "environment", "hipify", "compile", "audit"):
+    for stage in ("checkout", "patch", "environment", "hipify", "compile", "package", "audit"):
         run = world.start("build")
         wait_for(lambda: (logs / f"{stage}.log").exists() or run.poll() is not None)  # noqa: B023
         run.kill()

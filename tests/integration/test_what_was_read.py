@@ -12,12 +12,13 @@ import pytest
 from apex_wheels.compile import outside
 from apex_wheels.compile.cache import open_cache
 from apex_wheels.compile.cmake import cmake_environment
-from apex_wheels.compile.host import HostCompiler, find_host_compiler
 from apex_wheels.compile.launching import Launcher
 from apex_wheels.compile.progress import compiled_files
+from apex_wheels.environment.host import find_host_compiler
 from apex_wheels.projects import Project as PlainProject
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.records.settings import Build, Compiler, Family
+from apex_wheels.toolchains.host import HostCompiler
 from tests.integration.test_passes import Project, with_sources
 from tests.support.world import SETUP_PY, write_files
 

@@ -22,7 +22,9 @@ def test_from_a_nox_session_to_a_staged_wheel(world):
     assert "built, not tested" in world.run("-s", f"build_apex-{PYTHON}-release2.9", nox=True, env=hostile).said
     manifest, wheel = world.manifest(), world.wheel()
     assert outcomes(world) == {
-        **dict.fromkeys(("lock", "checkout", "patch", "environment", "hipify", "compile", "audit"), "passed"),
+        **dict.fromkeys(
+            ("lock", "checkout", "patch", "environment", "hipify", "compile", "package", "audit"), "passed"
+        ),
         "smoke": "not tested",
     }
     assert all((world.result() / stage["log"]).is_file() for stage in manifest["stages"].values())

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from apex_wheels.operate.clean import trim_cache
+from apex_wheels.nightly.clean import trim_cache
 from apex_wheels.records.settings import Cache
 from apex_wheels.system import process
 from apex_wheels.system.environments import READY, shared_environment, stop_using_environments

@@ -1,6 +1,6 @@
 import pytest
 
-from apex_wheels.cli.planning import Flags, Planner
+from apex_wheels.pipeline.planner import Flags, Planner
 from apex_wheels.records.cell import Cell
 from tests.support.world import PYTHON
 

@@ -6,9 +6,9 @@ import tomllib
 import pytest
 
 from apex_wheels.cli.common import plain
-from apex_wheels.cli.planning import for_this_machine
 from apex_wheels.plan.config import load_config
 from apex_wheels.plan.matrix import Selection, buildable, exclusion
+from apex_wheels.plan.this_machine import for_this_machine
 from apex_wheels.records.cell import Cell
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.model import MAX_TOML_BYTES

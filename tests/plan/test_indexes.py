@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from apex_wheels.cli.planning import Flags, Planner
-from apex_wheels.compile.environment import smoke_environment
+from apex_wheels.environment.pythons import smoke_environment
+from apex_wheels.pipeline.planner import Flags, Planner
 from apex_wheels.plan import resolve
 from apex_wheels.plan.config import load_config
 from apex_wheels.plan.matrix import Selection, buildable, exclusion

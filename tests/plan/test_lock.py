@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from apex_wheels.cli.planning import Flags, Planner
+from apex_wheels.pipeline.planner import Flags, Planner
 from apex_wheels.plan.packages import pinned_version
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from apex_wheels.cli.planning import Flags, Planner
-from apex_wheels.compile.environment import smoke_environment
+from apex_wheels.environment.pythons import smoke_environment
+from apex_wheels.pipeline.planner import Flags, Planner
 from apex_wheels.plan.late_pins import lock_for_wheel
 from apex_wheels.plan.packages import pinned_version
 from apex_wheels.records.cell import Cell

@@ -2,7 +2,7 @@
 
 import pytest
 
-from apex_wheels.operate.groups import Group, split_by_project
+from apex_wheels.nightly.groups import Group, split_by_project
 from apex_wheels.records.lock import Lock
 from tests.support.team import write_project
 from tests.support.world_index import Index

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from apex_wheels.cli.planning import Flags, Planner
+from apex_wheels.pipeline.planner import Flags, Planner
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock

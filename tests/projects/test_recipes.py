@@ -13,7 +13,6 @@ from packaging.version import Version
 from apex_wheels.audit import Expectation, audit_wheel
 from apex_wheels.compile.cache import CompilerCache
 from apex_wheels.compile.cmake import cmake_environment
-from apex_wheels.compile.host import HostCompiler
 from apex_wheels.compile.launching import Launcher
 from apex_wheels.compile.progress import compiled_files
 from apex_wheels.plan.commits import SourceChoice
@@ -29,6 +28,7 @@ from apex_wheels.source.submodules import address_of
 from apex_wheels.system.errors import StageFailed, UsageError
 from apex_wheels.system.versions import rocm_of
 from apex_wheels.system.workspace import Workspace
+from apex_wheels.toolchains.host import HostCompiler
 from tests.support import binaries
 from tests.support.in_process import Call
 from tests.support.stack import SDK_LIBRARY, TRITON_COMMIT, Stack

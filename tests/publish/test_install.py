@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from apex_wheels.operate import environment
+from apex_wheels.consumer import environment
 from tests.support import binaries
 from tests.support.sites import INDEX, get
 from tests.support.upstreams import HERE, NEW, NEW_TORCH, OLD_TORCH, whole_set

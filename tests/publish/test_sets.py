@@ -3,7 +3,7 @@
 import pytest
 from bs4 import BeautifulSoup
 
-from apex_wheels.operate import environment
+from apex_wheels.consumer import environment
 from tests.support.sites import INDEX, STAGING, get
 from tests.support.upstreams import HERE, NEW_TORCH, OLD_TORCH, ROCM, offer
 

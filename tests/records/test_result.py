@@ -68,7 +68,7 @@ class Bench:
         self.source, self.compiles, self.gpu_finds_fault = 0, True, False
         self.tested = []  # (digest, level, passed), as the GPU saw it
         monkeypatch.setattr(build_pipeline, "_run_stages", self._build)
-        monkeypatch.setattr(build_pipeline, "why_rebuild", self._why_rebuild)
+        monkeypatch.setattr(build_pipeline, "_reason_to_build", self._why_rebuild)
         monkeypatch.setattr(smoke_pipeline, "detect_gpus", lambda: [DetectedGpu("gfx942")])
         monkeypatch.setattr(smoke_pipeline, "smoke_environment", lambda *_: world.root)
         monkeypatch.setattr(smoke_run, "_examine", self._examine)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from apex_wheels.audit.report import AuditReport
-from apex_wheels.cli.planning import LastBuild
+from apex_wheels.pipeline.planner import LastBuild
 from apex_wheels.plan.config import load_config
 from apex_wheels.publish.catalog import Catalog
 from apex_wheels.publish.copy_claims import Claims

@@ -4,9 +4,9 @@ import re
 import shutil
 import subprocess
 
-from apex_wheels.compile import pinned
 from apex_wheels.plan.resolve import _HOST_COMPILER
 from apex_wheels.system.model import read_toml
+from apex_wheels.toolchains import pinned
 
 # Of Python, of HIP, and of the GPU half of torch, which the mirror leaves empty.
 _OTHERS = re.compile(r"_?Py|_*hip|_ZNK?(2at|3c10)(3hip|4cuda)")

@@ -8,11 +8,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from apex_wheels.cli.planning import Flags, Planner
-from apex_wheels.compile.budget import job_budget
 from apex_wheels.compile.cache import choose_cache
-from apex_wheels.compile.tools import set_up
+from apex_wheels.environment.tools import set_up
+from apex_wheels.pipeline.planner import Flags, Planner
 from apex_wheels.records.cell import Cell
+from apex_wheels.system.cores import job_budget
 from apex_wheels.system.uv import uv_program
 from tools.benchmarks.cost import Cost, measure
 from tools.mirror.rehearse import targets_by_llvm

@@ -16,11 +16,11 @@ from pathlib import Path, PurePosixPath
 
 from apex_wheels.audit.binaries import Binary, size_by_kind
 from apex_wheels.audit.report import Kind
-from apex_wheels.system import elf
-from apex_wheels.system.budget import LIMITS, Budget
+from apex_wheels.binary import elf
+from apex_wheels.binary.budget import LIMITS, Budget
+from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.system.errors import StageFailed, UsageError
 from apex_wheels.system.findings import listing
-from apex_wheels.system.window import Malformed, Window
 
 SOURCE_SUFFIXES = frozenset({".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".h", ".hpp", ".cuh", ".inl", ".inc"})
 _CHUNK_BYTES = 2**20

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from apex_wheels.audit.report import Kind
-from apex_wheels.system.budget import Budget
-from apex_wheels.system.elf import Elf, Linkage
+from apex_wheels.binary.budget import Budget
+from apex_wheels.binary.elf import Elf, Linkage
+from apex_wheels.binary.gpu_code import Bundle, Kernel
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain
-from apex_wheels.toolchains.gpu_code import Bundle, Kernel
 
 _BY_SECTION = {toolchain.code.section: toolchain for toolchain in TOOLCHAINS}
 _DEVICE_SECTION = re.compile("|".join(f"{re.escape(t.code.section)}|{t.code.other_sections}" for t in TOOLCHAINS))

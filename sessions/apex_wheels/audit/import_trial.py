@@ -12,10 +12,10 @@ from packaging.utils import canonicalize_name
 from apex_wheels.audit.binaries import Binary
 from apex_wheels.audit.policy import provider_of
 from apex_wheels.audit.report import AuditReport
+from apex_wheels.binary.budget import Budget
+from apex_wheels.binary.elf import Elf
+from apex_wheels.binary.window import Window
 from apex_wheels.system import process
-from apex_wheels.system.budget import Budget
-from apex_wheels.system.elf import Elf
-from apex_wheels.system.window import Window
 
 _SCRIPT = Path(__file__).with_name("standalone") / "try_import.py"
 _SECONDS = 900

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from apex_wheels.audit.archive import Archive
 from apex_wheels.audit.policy import is_external_header
+from apex_wheels.binary.budget import Budget
 from apex_wheels.projects.base import JitOp
-from apex_wheels.system.budget import Budget
 from apex_wheels.system.findings import Findings, listing
 
 _COMMENT = re.compile(r'"[^"\n]{0,4096}"|(//[^\n]*|/\*.*?(?:\*/|\Z))', re.DOTALL)

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from importlib import resources
 
+from apex_wheels.binary.gpu_code import Provider
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain
-from apex_wheels.toolchains.gpu_code import Provider
 
 # Of torch, Python and the compiler. Each vendor names its own.
 _HEADERS = (

@@ -15,11 +15,11 @@ from apex_wheels.audit.binaries import Binary
 from apex_wheels.audit.metadata import Identity
 from apex_wheels.audit.policy import Manylinux, manylinux_policies, provider_of, vendor_of
 from apex_wheels.audit.report import Expectation
-from apex_wheels.system.budget import Budget
-from apex_wheels.system.elf import Elf, is_host_library
+from apex_wheels.binary.budget import Budget
+from apex_wheels.binary.elf import Elf, is_host_library
+from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.findings import listing
-from apex_wheels.system.window import Malformed, Window
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain
 
 _OLDEST_EARNED = "2.17"

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
+from apex_wheels.binary.gpu_code import Kernel
 from apex_wheels.records.manifest import Ops
 from apex_wheels.system.model import Model, Stored
-from apex_wheels.toolchains.gpu_code import Kernel
 
 AUDIT_NAME = "audit.json"
 Kind = Literal["device", "host", "debug", "python", "sources", "other"]

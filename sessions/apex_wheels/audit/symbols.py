@@ -12,9 +12,9 @@ from typing import Literal
 from apex_wheels.audit.binaries import Binary
 from apex_wheels.audit.kernels import plain_name
 from apex_wheels.audit.policy import is_system, provider_of
-from apex_wheels.system.elf import Elf
+from apex_wheels.binary.elf import Elf
+from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.system.findings import Findings, listing
-from apex_wheels.system.window import Malformed, Window
 
 _INTERPRETER_SYMBOL = re.compile(r"_?Py[A-Z_]")
 _LINKER_SYMBOLS = frozenset({"_init", "_fini", "_end", "_edata", "__bss_start"})

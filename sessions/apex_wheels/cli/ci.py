@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from apex_wheels.system.workspace import PACKAGE
 
 if TYPE_CHECKING:
-    from apex_wheels.operate.slurm import Verb
+    from apex_wheels.nightly.slurm import Verb
     from apex_wheels.pipeline.run import CellOutcome
     from apex_wheels.plan.job import Job
 
@@ -34,7 +34,7 @@ def hand_over(service: str, values: Mapping[str, object], *, quiet: bool) -> Non
 
 
 def output_versions(outcomes: "Sequence[CellOutcome]") -> None:
-    from apex_wheels.operate.therock import version_outputs
+    from apex_wheels.nightly.therock import version_outputs
 
     if os.environ.get("GITHUB_OUTPUT"):
         results = (each.result for each in outcomes if not each.error)
@@ -43,7 +43,7 @@ def output_versions(outcomes: "Sequence[CellOutcome]") -> None:
 
 def on_slurm(verb: "Verb", planned: "Sequence[Job]", /, **flags: str | bool) -> "list[CellOutcome]":
     """The nodes run this very copy of the tool, installed or not."""
-    from apex_wheels.operate.slurm import run_on_slurm
+    from apex_wheels.nightly.slurm import run_on_slurm
 
     start = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); from apex_wheels.cli.program import main; main()"
     given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value}

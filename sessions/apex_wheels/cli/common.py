@@ -9,18 +9,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import invoke
 
-from apex_wheels.plan.config import Config, Table, load_config
-from apex_wheels.plan.matrix import Selection
-from apex_wheels.records.lock import Lock
 from apex_wheels.system import process
 from apex_wheels.system.errors import ApexWheelsError, UsageError, explained, redact
-from apex_wheels.system.workspace import Workspace, typed_path
 
 _REPEATABLE = ("python", "torch", "gfx", "ops", "skip_ops")
 _SHARED_HELP = {
@@ -43,38 +38,6 @@ _SHARED_HELP = {
 }
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _CI_COMMANDS = re.compile(r"^([^\S\n]*:)(?=:)|(#)(?=#(?:vso)?\[)", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Setup:
-    config: Config
-    workspace: Workspace
-
-    @classmethod
-    def load(cls, flags: Table | None = None, home: Path | None = None) -> "Setup":
-        home = home or Path.cwd()
-        return cls(load_config(home, flags), Workspace.locate(home))
-
-    def select(self, python: Sequence[str], torch: Sequence[str], gfx: Sequence[str], project: str) -> Selection:
-        """Among results. One that was built from an address answers to its name too, though it has no recipe."""
-        from apex_wheels.plan.addresses import find_projects
-
-        selection = Selection.parse(self.config, python, torch, gfx)
-        if not project:
-            return selection
-        if project.strip().lower() == "all":
-            return selection
-        built = [path.parent.name for path in self.workspace.dist.glob("*/*/manifest.json")]
-        locked = lock.projects if (lock := self.replayed_lock()) else ()
-        named = find_projects(project, self.config, self.workspace, others=[*built, *locked])
-        return replace(selection, projects=named.names)
-
-    def replayed_lock(self) -> Lock | None:
-        """The lock that `APEX_WHEELS_LOCK` names, if it is set."""
-        from apex_wheels.records.manifest import read_lock
-
-        named = os.environ.get("APEX_WHEELS_LOCK", "").strip()
-        return self.config.restore_credentials(read_lock(typed_path(named, self.workspace.home))) if named else None
 
 
 def command(*, name: str | None = None, repeatable: Sequence[str] = (), **flag_help: str) -> Callable[..., Any]:
@@ -182,10 +145,3 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     with console.capture() as capture:
         console.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
-
-
-def whole_number(text: str, flag: str) -> int:
-    """Invoke ends in a traceback on a bad integer, so number flags are strings."""
-    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
-        raise UsageError(f"{flag} takes a whole number, not {text!r}.")
-    return int(text)

@@ -11,17 +11,18 @@ from pathlib import Path
 
 import invoke
 
-from apex_wheels.cli.common import Setup, plain, print_table
-from apex_wheels.cli.planning import Flags, LastBuild, Planner
-from apex_wheels.operate.clean import trim_cache
-from apex_wheels.operate.interactive import own_shell
+from apex_wheels.cli.common import plain, print_table
+from apex_wheels.nightly.clean import trim_cache
+from apex_wheels.pipeline.planner import Flags, LastBuild, Planner
 from apex_wheels.pipeline.run import build_cells
-from apex_wheels.pipeline.shell import Shell, prepare_shell
+from apex_wheels.plan.setup import Setup
 from apex_wheels.projects import project_named
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.result import ResultFolder
 from apex_wheels.system import process
 from apex_wheels.system.errors import ApexWheelsError, UsageError
+from apex_wheels.workbench.interactive import own_shell
+from apex_wheels.workbench.shell import Shell, prepare_shell
 
 logger = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from apex_wheels.audit.kernel_diff import differing
+from apex_wheels.binary.gpu_code import TunedKernel
+from apex_wheels.binary.window import Malformed
 from apex_wheels.cli.common import print_table, say
-from apex_wheels.operate.built_code import WheelKernels, kernels_in, last_wheel, readable_names, write_assembly
-from apex_wheels.operate.kernel_diff import differing
 from apex_wheels.pipeline.run import CellOutcome
 from apex_wheels.plan.job import Job
 from apex_wheels.system.findings import listing
-from apex_wheels.system.window import Malformed
-from apex_wheels.toolchains.gpu_code import TunedKernel
+from apex_wheels.workbench.built_code import WheelKernels, kernels_in, last_wheel, readable_names, write_assembly
 
 _FIGURES: dict[str, Callable[[TunedKernel], int | None]] = {
     "VGPRs": lambda kernel: kernel.vgprs,

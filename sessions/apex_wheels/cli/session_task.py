@@ -8,9 +8,11 @@ from collections.abc import Callable
 import invoke
 import nox
 
-from apex_wheels.cli.common import Setup, exit_codes
-from apex_wheels.cli.planning import Planner, machine_family
+from apex_wheels.cli.common import exit_codes
 from apex_wheels.cli.tasks.build import build, smoke
+from apex_wheels.pipeline.planner import Planner
+from apex_wheels.plan.setup import Setup
+from apex_wheels.plan.this_machine import machine_family
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.memo import Memo
 

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from rich.filesize import decimal
 
 from apex_wheels.cli.common import print_json, print_table, say
-from apex_wheels.cli.planning import Flags, Planner
-from apex_wheels.operate.upstream import Prospect, prospects
+from apex_wheels.nightly.upstream import Prospect, prospects
+from apex_wheels.pipeline.planner import Flags, Planner
 from apex_wheels.plan.matrix import Selection
 from apex_wheels.system.errors import UpstreamError, UsageError
 

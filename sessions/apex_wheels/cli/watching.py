@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 
 from apex_wheels.cli.common import plain
-from apex_wheels.cli.planning import Planner
-from apex_wheels.operate.watch import Watch, folders_in
+from apex_wheels.pipeline.planner import Planner
 from apex_wheels.plan.config import Config
 from apex_wheels.records.lock import Lock
 from apex_wheels.system.errors import ApexWheelsError, UsageError, explained
 from apex_wheels.system.workspace import typed_path
+from apex_wheels.workbench.watch import Watch, folders_in
 
 logger = logging.getLogger(__name__)
 _NO_FOLDER = ("--watch needs a folder to watch.", "Name it with --source-dir FOLDER or --project FOLDER.")

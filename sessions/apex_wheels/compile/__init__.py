@@ -1,1 +1,1 @@
-"""From a prepared tree to a wheel."""
+"""The stage that compiles a prepared tree into the project's own wheel."""

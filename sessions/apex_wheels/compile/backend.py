@@ -3,7 +3,9 @@
 import json
 import logging
 import re
+import stat
 import tomllib
+import zipfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,24 +14,25 @@ from typing import Any
 
 from packaging.version import Version
 
-from apex_wheels.compile.budget import job_budget
 from apex_wheels.compile.cache import CompilerCache, open_cache
 from apex_wheels.compile.clangd import write_database
-from apex_wheels.compile.cmake import cmake_environment, is_driven_by_cmake, project_folder
+from apex_wheels.compile.cmake import cmake_environment, is_driven_by_cmake
 from apex_wheels.compile.explain import explain
 from apex_wheels.compile.extensions import extensions_environment
 from apex_wheels.compile.failure import FirstFailure
 from apex_wheels.compile.launching import STANDALONE, Launcher, allowed_cpu_flags
+from apex_wheels.compile.linked import refuse_ready_made
 from apex_wheels.compile.programs import surroundings
 from apex_wheels.compile.progress import PLAN, compiled_files, dropped_flags, read_plan
 from apex_wheels.compile.standalone import flags
 from apex_wheels.compile.standalone.habits import CHANGED_FLAGS
-from apex_wheels.compile.tools import Tools
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.version import UNSTATED
 from apex_wheels.projects.apex.standalone import op_builder_ops
 from apex_wheels.records.manifest import CacheStats, Ops
 from apex_wheels.system import process
+from apex_wheels.system.cores import job_budget
 from apex_wheels.system.errors import StageFailed, UsageError
 from apex_wheels.system.model import read_text
 
@@ -39,7 +42,7 @@ _PLACEHOLDER = re.compile(r"\{(version|local|sdk|targets)\}")
 
 @dataclass(frozen=True)
 class Compiled:
-    wheel: Path
+    unpacked: Path  # the project's own wheel
     ops: Ops
     cache: CacheStats
 
@@ -81,7 +84,18 @@ def compile_tree(
     stats = _cache_stats(cache.name, files)
     if job.config.compiler.cache != "none" and (complaint := idle_cache(stats, plan["files"] or len(files))):
         logger.warning("%s: %s", job.title, complaint)
-    return Compiled(wheels[0], ops, stats)
+    unpacked = _unpack(wheels[0], scratch / "unpacked")
+    refuse_ready_made(job, unpacked)
+    return Compiled(unpacked, ops, stats)
+
+
+def _unpack(wheel: Path, folder: Path) -> Path:
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            path = Path(archive.extract(member, folder))
+            is_executable = member.is_dir() or member.external_attr >> 16 & stat.S_IXUSR
+            path.chmod(0o755 if is_executable else 0o644)
+    return folder
 
 
 def requirements_of(job: Job, tools: Tools, tree: Path, log: Path) -> list[str]:
@@ -95,7 +109,7 @@ def requirements_of(job: Job, tools: Tools, tree: Path, log: Path) -> list[str]:
 
 def _run_backend(launcher: Launcher, tree: Path, version: Version, log: Path, *, only_ask: bool) -> process.Result:
     job, tools, scratch = launcher.job, launcher.tools, launcher.scratch
-    project, cmake = project_folder(job.recipe, tree), is_driven_by_cmake(job.recipe, tree)
+    project, cmake = job.recipe.folder_in(tree), is_driven_by_cmake(job.recipe, tree)
     request = _request(launcher, tree) | {"builder": "cmake" if cmake else "extensions", "only_ask": only_ask}
     (scratch / "request.json").write_text(json.dumps(request), encoding="utf-8")
     env = cmake_environment(launcher) if cmake else extensions_environment(launcher, tree)
@@ -117,7 +131,7 @@ def _request(launcher: Launcher, tree: Path) -> dict[str, Any]:
     can_precompile = {"host": launcher.tools.host.is_gcc, "device": job.family.targets == job.family.chips}
     options = {"--build-option": recipe.build_options} if recipe.build_options else {}
     return {
-        **_backend_of(project_folder(recipe, tree)),
+        **_backend_of(recipe.folder_in(tree)),
         "config_settings": {**options, **recipe.config_settings},
         "hip": job.toolchain.needs_hipify,
         "distribution": recipe.distribution,

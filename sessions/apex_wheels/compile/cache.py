@@ -16,9 +16,8 @@ from pathlib import Path
 
 import filelock
 
-from apex_wheels.compile import conda
 from apex_wheels.records.settings import Compiler
-from apex_wheels.system import process
+from apex_wheels.system import conda, process
 from apex_wheels.system.errors import StageFailed, UpstreamError, UsageError
 from apex_wheels.system.model import read_toml
 

@@ -14,8 +14,8 @@ from typing import Any
 from apex_wheels.compile.originals import Originals, own_folder
 from apex_wheels.compile.progress import project_files
 from apex_wheels.compile.standalone import cuda_names
-from apex_wheels.compile.tools import Tools
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.records.cell import branch_label
 from apex_wheels.system import process
 from apex_wheels.system.environments import shared_environment

@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from apex_wheels.compile import pinned
 from apex_wheels.compile.launching import Launcher
 from apex_wheels.projects.base import CmakeBuild
 from apex_wheels.records.recipe import Recipe
+from apex_wheels.toolchains import pinned
 from apex_wheels.toolchains.base import CmakeRequest
 
 # PyTorch's build downloads AOTriton.
@@ -17,13 +17,9 @@ _RUNS_CMAKE = re.compile(rb"""["']cmake["' ]|\bskbuild\b""")
 _DECLARES_AN_EXTENSION = re.compile(rb"\b(CUDA|Cpp)Extension\(")
 
 
-def project_folder(recipe: Recipe, tree: Path) -> Path:
-    return tree / (recipe.subdirectory or "")
-
-
 def is_driven_by_cmake(recipe: Recipe, tree: Path) -> bool:
     """scikit-build-core and Meson need no setup.py. One that runs CMake declares no extension of torch's."""
-    project = project_folder(recipe, tree)
+    project = recipe.folder_in(tree)
     has_build_file = any((project / name).is_file() for name in ("CMakeLists.txt", "meson.build"))
     if recipe.builder == "cmake" or not (project / "setup.py").is_file():
         return recipe.builder == "cmake" or has_build_file

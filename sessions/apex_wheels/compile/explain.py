@@ -9,11 +9,11 @@ from pathlib import Path
 from apex_wheels.compile.diagnostics import first_error
 from apex_wheels.compile.failure import failed_file, keep_command, output_of, own_words
 from apex_wheels.compile.launching import Launcher
-from apex_wheels.compile.linked import switch_advice
 from apex_wheels.compile.originals import Originals
 from apex_wheels.compile.progress import compiled_files, object_of, read_plan
 from apex_wheels.compile.standalone.habits import GUESSED_TARGETS
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.switches import switch_advice
 from apex_wheels.records.settings import Build
 from apex_wheels.system import process
 from apex_wheels.system.errors import ApexWheelsError, StageFailed, UsageError

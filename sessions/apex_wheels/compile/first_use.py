@@ -4,11 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from apex_wheels.compile.budget import job_budget
-from apex_wheels.compile.tools import Tools
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.system import process
+from apex_wheels.system.cores import job_budget
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.uv import uv_program
 from apex_wheels.system.workspace import fingerprint

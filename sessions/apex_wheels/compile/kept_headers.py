@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from apex_wheels.compile.standalone.precompile import LAST_USED
-from apex_wheels.compile.tools import Tools
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.system.environments import shared_environment
 
 

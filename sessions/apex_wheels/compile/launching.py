@@ -15,15 +15,15 @@ from apex_wheels.compile.cache import CompilerCache
 from apex_wheels.compile.outside import installed_folders
 from apex_wheels.compile.standalone import traces
 from apex_wheels.compile.standalone.launcher import RUNNING
-from apex_wheels.compile.tools import Tools
+from apex_wheels.plan.inputs import EPOCH
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.system import process
 from apex_wheels.system.environments import shared_environment
 from apex_wheels.system.scripts import write_script
 from apex_wheels.system.workspace import fingerprint, sha256_of
 
 STANDALONE = Path(__file__).with_name("standalone")
-EPOCH = "946684800"  # for `__DATE__`, `__TIME__` and the wheel's files; a commit's date would defeat the cache
 PYTHON_CONFIG = "python-config"
 # These decide what a cached object holds, or when it serves, in ways that its command line does not show.
 _UNSEEN_BY_CACHE = ("cached.py", "miss.py", "passes.py", "precompile.py", "search_path.py", "tracer.c", "traces.py")

@@ -3,15 +3,15 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from apex_wheels.compile.cmake import is_driven_by_cmake, project_folder
+from apex_wheels.binary.libraries import host_libraries
+from apex_wheels.compile.cmake import is_driven_by_cmake
 from apex_wheels.compile.progress import compiled_files
 from apex_wheels.compile.standalone.launcher import LINKED
 from apex_wheels.plan.job import Job
-from apex_wheels.plan.setup_script import SetupScript
+from apex_wheels.plan.switches import switch_advice
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.findings import listing
-from apex_wheels.system.libraries import host_libraries
 from apex_wheels.system.workspace import sha256_of
 
 _CODE_SECTIONS = (".text", ".rodata", ".hip_fatbin", ".nv_fatbin")
@@ -36,14 +36,6 @@ def refuse_ready_made(job: Job, unpacked: Path) -> None:
             f"{switch_advice(job, scratch / 'tree')}If the wheel is meant to hold a library from elsewhere, "
             f"name it in `ready_made_libraries` under [projects.{job.project}].",
         )
-
-
-def switch_advice(job: Job, tree: Path) -> str:
-    """Which of the usual switches the project reads and its recipe does not set; empty if there is none."""
-    path = project_folder(job.recipe, tree) / "setup.py"
-    script = SetupScript(path.read_bytes() if path.is_file() else b"")
-    lines = [f'env.{name} = "{value}"' for name, value in script.switches.items() if job.recipe.env.get(name) != value]
-    return f"Its setup.py has a switch: set {' and '.join(lines)} under [projects.{job.project}]. " if lines else ""
 
 
 def _digest_of_code(library: Path, scratch: Path) -> str:

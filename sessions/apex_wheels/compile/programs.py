@@ -9,11 +9,10 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from apex_wheels.compile.cmake import project_folder
 from apex_wheels.compile.launching import STANDALONE
 from apex_wheels.compile.standalone.habits import CELL, STAND_INS
-from apex_wheels.compile.tools import Tools
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.system.scripts import write_alias, write_script
 
 # Every builder has these, or cannot build at all.
@@ -47,7 +46,7 @@ def surroundings(job: Job, tools: Tools, tree: Path, env: Mapping[str, str], *, 
         if entry:
             write_alias(stand_ins / name, [entry])
     # Such a project looks for nvcc to decide whether it builds its kernels. CMake would go on to test the compiler.
-    pretends_cuda = toolchain.needs_hipify and not cmake and _knows_only_cuda(project_folder(job.recipe, tree))
+    pretends_cuda = toolchain.needs_hipify and not cmake and _knows_only_cuda(job.recipe.folder_in(tree))
     variables = _pretend_cuda(scratch, env["PYTORCH_NVCC"]) if pretends_cuda else {}
     cell = {
         "tree": str(tree),

@@ -8,7 +8,7 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 
 from apex_wheels.compile.backend import requirements_of
-from apex_wheels.compile.tools import set_up
+from apex_wheels.environment.tools import set_up
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.metadata import project_name_of
 from apex_wheels.plan.project_needs import BackendAnswer

@@ -5,9 +5,9 @@ import re
 from apex_wheels.audit import AUDIT_NAME, Expectation, audit_wheel
 from apex_wheels.compile.explain import way_around
 from apex_wheels.compile.first_use import compile_one_jit_op
-from apex_wheels.compile.tools import Tools
 from apex_wheels.pipeline.import_trial import with_import_trial
 from apex_wheels.pipeline.journal import Journal
+from apex_wheels.plan.tools import Tools
 from apex_wheels.system.errors import StageFailed
 
 

@@ -3,11 +3,11 @@
 import logging
 from pathlib import Path
 
-from apex_wheels.compile import inputs, outside
 from apex_wheels.compile.clangd import offer_database
-from apex_wheels.compile.tools import set_up
-from apex_wheels.pipeline import stack
+from apex_wheels.environment.tools import set_up
+from apex_wheels.pipeline import reuse, stack
 from apex_wheels.pipeline.journal import Journal, fresh_manifest
+from apex_wheels.plan.inputs import wheel_identity
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.late_pins import lock_for_wheel
 from apex_wheels.records.manifest import Manifest
@@ -15,19 +15,13 @@ from apex_wheels.records.result import Result
 from apex_wheels.system.errors import ApexWheelsError
 
 logger = logging.getLogger(__name__)
-_PATHS_SHOWN = 3
 
 
-def build_cell(job: Job, *, force: bool = False) -> Manifest:
+def build_cell(planned: Job, *, force: bool = False) -> Manifest:
     """An audited wheel in the result folder, or else a record of the failure. The caller holds the cell's lock."""
-    refuse_broken_lock(job)
-    try:
-        job = stack.on_its_torch(job)
-    except stack.LeftOut:
-        Journal.start(job)  # an earlier wheel must not pass for this run's
-        raise
+    job = _ready_to_build(planned)
     previous = job.result.read()
-    reason = "--force" if force else why_rebuild(job, previous)
+    reason = "--force" if force else _reason_to_build(job, previous)
     if previous.manifest and previous.wheel and not reason:
         return _reuse(job, previous.manifest, previous.wheel)
     logger.info("%s: building, because %s", job.title, reason)
@@ -38,13 +32,6 @@ def build_cell(job: Job, *, force: bool = False) -> Manifest:
     return journal.manifest
 
 
-def refuse_broken_lock(job: Job) -> None:
-    """A cell that could not be locked fails on record, so that an earlier wheel does not pass for this run's."""
-    if problem := job.problem:
-        with Journal.start(job).stage("lock"):
-            raise problem.error()
-
-
 def _run_stages(journal: Journal, tree: Path) -> None:
     from apex_wheels.pipeline import audit, stages  # slow to import, and a reused wheel needs none
 
@@ -53,25 +40,37 @@ def _run_stages(journal: Journal, tree: Path) -> None:
     base_version = stages.patch(journal, tree)
     tools = stages.environment(journal)
     stages.hipify(journal, tree, tools)
-    stages.compile_wheel(journal, tree, tools, base_version, history)
+    identity = wheel_identity(journal.job, tools, base_version, history, journal.manifest.inputs)
+    unpacked = stages.compile_tree(journal, tree, tools, identity)
+    stages.package(journal, tree, unpacked, tools, identity)
     audit.audit(journal, tools)
 
 
-def why_rebuild(job: Job, previous: Result) -> str | None:
-    if previous.manifest is None:
-        return "it was not built here before"
-    if previous.wheel is None:
-        return "its wheel is missing or was changed" if previous.manifest.audited else "its last build did not finish"
-    if previous.manifest.recipe.tests != job.recipe.tests:
-        return "other tests are to travel with it"
-    before = previous.manifest.inputs
+def refuse_broken_lock(job: Job) -> None:
+    """A cell that could not be locked fails on record, so that an earlier wheel does not pass for this run's."""
+    if problem := job.problem:
+        with Journal.start(job).stage("lock"):
+            raise problem.error()
+
+
+def _ready_to_build(planned: Job) -> Job:
+    """A torch that the run builds itself exists only now. From here on, the job does not change."""
+    refuse_broken_lock(planned)
     try:
-        changed = inputs.changes(before, inputs.planned_inputs(job))
-        changed = changed or inputs.changes(before, inputs.machine_inputs(job, set_up(job)))
+        return stack.on_its_torch(planned)
+    except stack.LeftOut:
+        Journal.start(planned)  # an earlier wheel must not pass for this run's
+        raise
+
+
+def _reason_to_build(job: Job, previous: Result) -> str | None:
+    reason = reuse.reason_in_the_lock(job, previous)
+    if reason or previous.manifest is None:
+        return reason
+    try:
+        return reuse.reason_on_this_machine(job, set_up(job), previous.manifest)
     except (ApexWheelsError, OSError):  # the stage that meets this again puts it on record
         return "its environment is no longer as it was"
-    changed = changed or outside.changes(job.result.path)[:_PATHS_SHOWN]
-    return f"these changed: {', '.join(changed)}" if changed else None
 
 
 def _reuse(job: Job, previous: Manifest, wheel: Path) -> Manifest:

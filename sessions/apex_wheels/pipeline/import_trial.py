@@ -13,9 +13,9 @@ from packaging.utils import canonicalize_name
 from apex_wheels.audit import AuditReport
 from apex_wheels.audit.import_trial import Outcome, Trial
 from apex_wheels.audit.portability import indirect_package_problem, other_vendor_of
-from apex_wheels.compile.tools import Tools
 from apex_wheels.pipeline.stack import LeftOut, sibling_wheels
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.plan.torch_sources.installing import pins_for, with_pins_of
 from apex_wheels.records.needs import metadata_in, requirements_of, sibling_distributions

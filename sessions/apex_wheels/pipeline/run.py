@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from apex_wheels.compile.budget import job_budget
 from apex_wheels.pipeline.build import build_cell
 from apex_wheels.pipeline.smoke import NotTested, skip_smoke, smoke_cell, why_untestable, with_todays_checks
 from apex_wheels.pipeline.stack import LeftOut, as_it_was_built, record_outcomes
@@ -22,6 +21,7 @@ from apex_wheels.records.verdicts import Verdicts
 from apex_wheels.smoke.launcher import Launcher
 from apex_wheels.source.prepared import edits_in
 from apex_wheels.system import process
+from apex_wheels.system.cores import job_budget
 from apex_wheels.system.errors import ApexWheelsError, Refused, StageFailed
 
 logger = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from apex_wheels.compile.environment import smoke_environment
-from apex_wheels.compile.tools import set_up
+from apex_wheels.environment.pythons import smoke_environment
+from apex_wheels.environment.tools import set_up
 from apex_wheels.pipeline.journal import Journal
 from apex_wheels.pipeline.stack import sibling_wheels
 from apex_wheels.plan.credentials import refuse_withheld
@@ -78,8 +78,7 @@ def smoke_cell(
             raise StageFailed(f"The smoke test failed: {changed.reason}")
         install_log = step.log.with_name("smoke-install.log")
         python = smoke_environment(job, wheel, scratch / "env", install_log, siblings)
-        as_a_user = replace(job, lock=job.lock.changed(host_compiler={}))  # who has only the machine's compiler
-        compilers = set_up(as_a_user, install_log).variables() if manifest.jit_only else {}
+        compilers = set_up(job, install_log, as_a_user=True).variables() if manifest.jit_only else {}
         record = run_smoke(
             manifest, journal.folder, python, level=level, timeout=timeout, toolchain_env=compilers, launcher=launcher
         )

@@ -4,12 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from apex_wheels.pipeline.journal import Journal
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.torch_sources import BuiltTorch
 from apex_wheels.projects import Project, project_named, torch_builder
 from apex_wheels.projects.pytorch.triton import TRITON
-from apex_wheels.records.manifest import Manifest, ProjectOutcome
+from apex_wheels.records.manifest import MANIFEST_NAME, Manifest, ProjectOutcome
 from apex_wheels.records.needs import metadata_in, projects_needed
 from apex_wheels.records.result import Result
 from apex_wheels.system.errors import StageFailed
@@ -50,7 +49,7 @@ def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
         project = project_named(name)
         if name in found or project.provides_torch:
             continue
-        sibling = replace(job, project=project).result.read()
+        sibling = job.result_of(project).read()
         if not (sibling.manifest and sibling.wheel and _torch_of(sibling.manifest) == _torch_of(manifest)):
             raise LeftOut(
                 f"Left out: {job.project} needs {name}, and {sibling.folder} holds no audited wheel for its torch.",
@@ -78,12 +77,12 @@ def record_outcomes(job: Job, held: Collection[str] | None = None) -> None:
     }
     for result in (results[name] for name in held or results):
         if result.manifest and result.manifest.projects != outcomes:
-            Journal(replace(job, project=result.project), result.manifest).note(projects=outcomes)
+            result.manifest.changed(projects=outcomes).write(result.folder / MANIFEST_NAME)
 
 
 def _result_of(job: Job, project: Project) -> Result:
     """Without a manifest if the folder holds a build of another set."""
-    result = replace(job, project=project).result.read()
+    result = job.result_of(project).read()
     lock = result.manifest and result.manifest.lock
     ours = lock and lock.projects == job.lock.projects and job.lock.agrees_with(lock, job.cell)
     return result if ours else Result(result.cell, project, result.folder)

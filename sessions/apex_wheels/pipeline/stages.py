@@ -8,13 +8,17 @@ from pathlib import Path
 from packaging.version import Version
 
 from apex_wheels.audit import earned_platform_tag
-from apex_wheels.compile import backend, inputs, naming, outside, wheel
+from apex_wheels.compile import backend, outside
 from apex_wheels.compile.progress import progress, unsplit_files
-from apex_wheels.compile.tools import Tools, set_up
+from apex_wheels.environment.tools import set_up
+from apex_wheels.package import naming, wheel
 from apex_wheels.pipeline.journal import Journal
+from apex_wheels.plan import inputs
 from apex_wheels.plan.credentials import refuse_withheld
+from apex_wheels.plan.job import Job
 from apex_wheels.plan.late_pins import lock_for_wheel
-from apex_wheels.plan.version import History
+from apex_wheels.plan.tools import Tools
+from apex_wheels.plan.version import History, Identity
 from apex_wheels.records.manifest import TESTS_ARCHIVE, PatchOutcome, WheelFile
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.source import preflight
@@ -107,38 +111,46 @@ def hipify(journal: Journal, tree: Path, tools: Tools) -> None:
             logger.warning("%s: CUDA names that hipify left (all are in %s):%s", job.title, step.log, shown)
 
 
-def compile_wheel(journal: Journal, tree: Path, tools: Tools, base: Version, history: History) -> None:
+def compile_tree(journal: Journal, tree: Path, tools: Tools, identity: Identity) -> Path:
+    """Returns the folder in which the project's own wheel lies unpacked."""
     job, started = journal.job, time.time_ns()
     with journal.stage("compile") as step:
         step.progress = lambda: progress(tree.parent)
         # setup.py writes HEAD's id into the wheel: let that be upstream's commit, at a fixed length.
         git(tree, "reset", "--soft", UPSTREAM)
         git(tree, "config", "core.abbrev", "8")
-        told = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs)
-        compiled = backend.compile_tree(job, tools, tree, told, journal.manifest.inputs, step.log)
+        version = identity.in_style(job.build.version_style)
+        compiled = backend.compile_tree(job, tools, tree, version, journal.manifest.inputs, step.log)
         pins_downloads = job.project.provides_torch  # PyTorch's source holds AOTriton's hash
         outside.record(tree.parent, job.workspace.cache, started, journal.folder, downloads_are_pinned=pins_downloads)
         if unsplit := unsplit_files(tree.parent):
             logger.info("%s: %s", job.title, unsplit)
         journal.note(ops=compiled.ops, cache=compiled.cache)
-        unpacked = tree.with_name("unpacked")
-        wheel.unpack(job, tools, compiled.wheel, unpacked, journal.folder, step.log)
+        step.detail = backend.describe_cache(compiled.cache)
+    return compiled.unpacked
+
+
+def package(journal: Journal, tree: Path, unpacked: Path, tools: Tools, identity: Identity) -> None:
+    job = journal.job
+    with journal.stage("package") as step:
+        wheel.make_portable(job, tree, unpacked, step.log)
+        if job.lock.build.debug_info:
+            wheel.set_debug_info_aside(tools.host.objcopy, unpacked, journal.folder, step.log)
         journal.note(inputs=journal.manifest.inputs | {"contents": naming.contents_digest(unpacked)})
-        named = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs)
-        naming.restamp(unpacked, told, named)
-        if wheel.is_pure(job, unpacked):  # its tag names no Python, so only the full version tells the cells apart
-            named = inputs.wheel_version(job, tools, base, history, journal.manifest.inputs, in_full=True)
+        named = naming.name_after_contents(job, unpacked, identity, journal.manifest.inputs)
         version = final_version(job.recipe, named, unpacked)
         if job.project.provides_torch:
             journal.note(versions=tools.versions.changed(torch=str(version)))
         preflight.check_unpacked(job, tree, unpacked, tools.python)
-        journal.note(mends=wheel.finish(job, tools, unpacked, version, journal.manifest) or {})
-        manylinux = job.lock.build.platform_tag == "manylinux"
-        tag = tools.host.platform_tag(earned_platform_tag(unpacked)) if manylinux else wheel.native_platform_tag()
-        packed = wheel.pack(job, unpacked, version, compiled.ops, tag, step.log)
+        mends = wheel.finish(job, tools, unpacked, version, journal.manifest)
+        packed = wheel.pack(job, unpacked, version, journal.manifest, _platform_tag(job, tools, unpacked), step.log)
         path = Path(shutil.move(packed, journal.folder))
-        journal.note(
-            wheel=WheelFile(name=path.name, version=str(version), sha256=sha256_of(path), size=path.stat().st_size)
-        )
+        file = WheelFile(name=path.name, version=str(version), sha256=sha256_of(path), size=path.stat().st_size)
+        journal.note(mends=mends, wheel=file)
         journal.note(lock=lock_for_wheel(job, path))
-        step.detail = backend.describe_cache(compiled.cache)
+
+
+def _platform_tag(job: Job, tools: Tools, unpacked: Path) -> str:
+    if job.lock.build.platform_tag != "manylinux":
+        return wheel.native_platform_tag()
+    return tools.host.platform_tag(earned_platform_tag(unpacked))

@@ -72,7 +72,11 @@ class Job:
 
     @property
     def result(self) -> ResultFolder:
-        return ResultFolder.of(self.workspace, self.cell, self.project)
+        return self.result_of(self.project)
+
+    def result_of(self, project: Project) -> ResultFolder:
+        """Of any project in this job's cell."""
+        return ResultFolder.of(self.workspace, self.cell, project)
 
     @property
     def tools(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Cells: which exist, which are excluded and why, and which the user selected."""
 
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -99,3 +100,10 @@ def _axis(values: Sequence[str], proper_name: Callable[[str], str]) -> tuple[str
     except ValueError as error:
         raise UsageError(f"{error}.") from None
     return () if "all" in map(str.lower, words) else names
+
+
+def whole_number(text: str, flag: str) -> int:
+    """Invoke ends in a traceback on a bad integer, so number flags are strings."""
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise UsageError(f"{flag} takes a whole number, not {text!r}.")
+    return int(text)

@@ -61,6 +61,9 @@ class Identity:
                 tail.remove(spare)
         return Version(f"{self.base.public}+{'.'.join(filter(None, head + tail))}")
 
+    def in_style(self, style: str) -> Version:
+        return self.therock() if style == "therock" else self.full()
+
     def therock(self) -> Version:
         suffix = toolchain_named(self.platform).short_version(self.platform_version)
         return Version(f"{self.base.public}+{'.'.join([suffix, *self.labels])}")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
+from apex_wheels.binary.budget import Budget
 from apex_wheels.projects.installed import Installed
-from apex_wheels.system.budget import Budget
 from apex_wheels.system.findings import Findings
 from apex_wheels.system.interpreters import Interpreter, Torch
 from apex_wheels.toolchains import Toolchain

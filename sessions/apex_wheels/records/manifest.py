@@ -14,7 +14,7 @@ from apex_wheels.system.model import Model, Name, Stored, read_json
 MANIFEST_NAME = "manifest.json"
 TESTS_ARCHIVE = "tests.tar.gz"  # the recipe's `tests` paths, relative to the root of the tree
 
-StageName = Literal["lock", "checkout", "patch", "environment", "hipify", "compile", "audit", "smoke"]
+StageName = Literal["lock", "checkout", "patch", "environment", "hipify", "compile", "package", "audit", "smoke"]
 Outcome = Literal["running", "passed", "failed", "interrupted", "not needed", "not tested"]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
@@ -84,6 +85,9 @@ class Recipe(Model):
     @property
     def origins(self) -> list[str]:
         return [url for key, url in self if key.endswith("origin") and url]
+
+    def folder_in(self, tree: Path) -> Path:
+        return tree / (self.subdirectory or "")
 
     def own_origin_for(self, toolchain: Toolchain) -> str | None:
         """The repository that has the project for this vendor, where `origin` does not."""

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from apex_wheels.binary.gpu_code import GpuCode
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter, Torch
-from apex_wheels.toolchains.gpu_code import GpuCode
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from apex_wheels.binary.budget import Budget
+from apex_wheels.binary.gpu_code import Bundle, GpuCode, Provider
+from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.system import process
-from apex_wheels.system.budget import Budget
 from apex_wheels.system.errors import StageFailed
-from apex_wheels.system.window import Malformed, Window
-from apex_wheels.toolchains.gpu_code import Bundle, GpuCode, Provider
 
 _MAGIC = 0xBA55ED50
 _PREFIXES = {1: "compute", 2: "sm", 8: "lto"}

@@ -14,12 +14,12 @@ from typing import IO, Any
 import msgpack
 import zstandard
 
+from apex_wheels.binary.budget import LIMITS, Budget
+from apex_wheels.binary.elf import Elf
+from apex_wheels.binary.gpu_code import Bundle, GpuCode, Kernel, Provider, TunedKernel
+from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.system import process
-from apex_wheels.system.budget import LIMITS, Budget
-from apex_wheels.system.elf import Elf
 from apex_wheels.system.errors import StageFailed
-from apex_wheels.system.window import Malformed, Window
-from apex_wheels.toolchains.gpu_code import Bundle, GpuCode, Kernel, Provider, TunedKernel
 from apex_wheels.toolchains.rocm_image import Image
 from apex_wheels.toolchains.rocm_occupancy import occupancy
 

@@ -4,8 +4,8 @@ import bisect
 import hashlib
 import re
 
-from apex_wheels.system.elf import Elf
-from apex_wheels.system.window import Malformed
+from apex_wheels.binary.elf import Elf
+from apex_wheels.binary.window import Malformed
 
 _DESCRIPTOR_BYTES = 64
 # Code finds a function or a variable by adding a distance to its own address, with a few waits in between.

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from apex_wheels.toolchains.gpu_code import Kernel
+from apex_wheels.binary.gpu_code import Kernel
 
 
 class _Chip(NamedTuple):

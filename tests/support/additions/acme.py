@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from apex_wheels.binary.gpu_code import Bundle, GpuCode
 from apex_wheels.toolchains.base import DeviceCompiler, Sdk, Toolchain
-from apex_wheels.toolchains.gpu_code import Bundle, GpuCode
 
 
 class AcmeCode(GpuCode):

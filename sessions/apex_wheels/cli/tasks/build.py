@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from apex_wheels.cli.common import Setup, command, whole_number
-from apex_wheels.plan.matrix import Selection
+from apex_wheels.cli.common import command
+from apex_wheels.plan.matrix import Selection, whole_number
+from apex_wheels.plan.setup import Setup
 from apex_wheels.system.errors import StageFailed, UsageError
 
 if TYPE_CHECKING:
-    from apex_wheels.cli.planning import Flags, Planner
+    from apex_wheels.pipeline.planner import Flags, Planner
     from apex_wheels.records.lock import Lock
 
 
@@ -46,8 +47,8 @@ def build(
     """Build and audit the selected cells, and test those whose GPU is here."""
     from apex_wheels.cli.ci import on_slurm, output_versions
     from apex_wheels.cli.outcomes import report
-    from apex_wheels.cli.planning import Flags, Planner
-    from apex_wheels.operate.clean import trim_cache
+    from apex_wheels.nightly.clean import trim_cache
+    from apex_wheels.pipeline.planner import Flags, Planner
     from apex_wheels.pipeline.run import build_cells
 
     flags = Flags(
@@ -118,7 +119,7 @@ def smoke(
     """Test wheels that are already built, perhaps on another machine. Without the right GPU it fails."""
     from apex_wheels.cli.ci import on_slurm
     from apex_wheels.cli.outcomes import report
-    from apex_wheels.operate.clean import trim_cache
+    from apex_wheels.nightly.clean import trim_cache
     from apex_wheels.pipeline.run import smoke_cells
     from apex_wheels.plan.job import Job
     from apex_wheels.records.manifest import MANIFEST_NAME, Manifest

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from packaging.utils import canonicalize_name
 
-from apex_wheels.cli.common import Setup, command, print_json, say, whole_number
+from apex_wheels.cli.common import command, print_json, say
 from apex_wheels.cli.tasks.publish import CHANNEL_HELP, chosen_destination
 from apex_wheels.plan.config import known
-from apex_wheels.plan.matrix import split_commas
+from apex_wheels.plan.matrix import split_commas, whole_number
+from apex_wheels.plan.setup import Setup
 from apex_wheels.system.errors import Refused, StageFailed, UsageError
 
 if TYPE_CHECKING:

@@ -8,8 +8,9 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from apex_wheels.cli.common import Setup, command, print_json, say
+from apex_wheels.cli.common import command, print_json, say
 from apex_wheels.plan.config import Config, known
+from apex_wheels.plan.setup import Setup
 from apex_wheels.projects import DEFAULT_PROJECT
 from apex_wheels.records.channels import OPEN_CHANNEL
 from apex_wheels.system import process
@@ -17,8 +18,8 @@ from apex_wheels.system.errors import StageFailed, UsageError, redact
 from apex_wheels.system.workspace import typed_path
 
 if TYPE_CHECKING:
-    from apex_wheels.operate.offers import User
-    from apex_wheels.operate.published import Published
+    from apex_wheels.consumer.offers import User
+    from apex_wheels.publish.published import Published
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +34,9 @@ _NEAREST_SHOWN = 5
 )
 def install(from_: str = "", gfx: Sequence[str] = (), dry: bool = False, json: bool = False, project: str = "") -> None:
     """Install the wheels that fit the active environment's Python, torch and GPU, and check them."""
-    from apex_wheels.operate.environment import find_user
-    from apex_wheels.operate.installation import examine_projects
-    from apex_wheels.operate.published import Published
+    from apex_wheels.consumer.environment import find_user
+    from apex_wheels.consumer.installation import examine_projects
+    from apex_wheels.publish.published import Published
     from apex_wheels.system.interpreters import describe
 
     config = Setup.load().config
@@ -102,7 +103,7 @@ def _root_url(text: str) -> str:
 
 def _projects(text: str, config: Config, channel: "Published", user: "User") -> list[str]:
     """By the names that the channel has for them."""
-    from apex_wheels.operate.environment import distributions_named
+    from apex_wheels.consumer.environment import distributions_named
     from apex_wheels.publish.lines import ALL
 
     names = distributions_named(text, config) if text else [DEFAULT_PROJECT.name]

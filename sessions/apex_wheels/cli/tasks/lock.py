@@ -7,15 +7,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from apex_wheels.cli.common import Setup, command, print_json, print_table, say
+from apex_wheels.cli.common import command, print_json, print_table, say
 from apex_wheels.plan.matrix import Selection, buildable
+from apex_wheels.plan.setup import Setup
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock
 from apex_wheels.system.errors import UsageError, error_for
 from apex_wheels.system.workspace import typed_path
 
 if TYPE_CHECKING:
-    from apex_wheels.cli.planning import Planner
+    from apex_wheels.pipeline.planner import Planner
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def lock(
     json: bool = False,
 ) -> None:
     """Freeze the commits, patches, packages and date of a run. A broken branch is marked, and the others go on."""
-    from apex_wheels.cli.planning import Flags, Planner
+    from apex_wheels.pipeline.planner import Flags, Planner
     from apex_wheels.plan.torch_sources import configured_source
 
     planner = Planner(
@@ -131,10 +132,10 @@ def _whole_matrix(planner: "Planner", selection: Selection) -> list[Cell]:
 )
 def diff(old: str, new: str, markdown: bool = False, json: bool = False, to: str = "") -> None:
     """Say what changed since an earlier run: commits, torch, ROCm, tools, patches, settings and kernels."""
-    from apex_wheels.operate.diff import Run, compare, compare_by_cell, describe
-    from apex_wheels.operate.published import Published
-    from apex_wheels.operate.reports import as_text
+    from apex_wheels.nightly.diff import Run, compare, compare_by_cell, describe
+    from apex_wheels.nightly.reports import as_text
     from apex_wheels.publish.destination import Destination
+    from apex_wheels.publish.published import Published
 
     setup = Setup.load()
     config, cache, after = setup.config, setup.workspace.cache, Run.read(typed_path(new))
@@ -167,9 +168,9 @@ def diff(old: str, new: str, markdown: bool = False, json: bool = False, to: str
 @command()
 def check_patches(torch: Sequence[str] = (), project: str = "", json: bool = False) -> None:
     """Try the patches on every branch's commit, without installing or compiling anything."""
-    from apex_wheels.cli.planning import Flags, Planner
-    from apex_wheels.operate.patch_check import check_patches as check
+    from apex_wheels.pipeline.planner import Flags, Planner
     from apex_wheels.source.patch import describe_patches
+    from apex_wheels.workbench.patch_check import check_patches as check
 
     planner = Planner(Flags(project=project), wait=False)
     matrix = _whole_matrix(planner, Selection.parse(planner.setup.config, torch=torch))

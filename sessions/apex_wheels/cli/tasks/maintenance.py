@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from apex_wheels.cli.common import Setup, command, print_json, print_table, say
+from apex_wheels.cli.common import command, print_json, print_table, say
 from apex_wheels.plan.config import known
 from apex_wheels.plan.matrix import Selection, split_commas
+from apex_wheels.plan.setup import Setup
 from apex_wheels.projects import DEFAULT_PROJECT
 from apex_wheels.system.errors import StageFailed, UsageError
 from apex_wheels.system.workspace import typed_path, write_atomic
 
 if TYPE_CHECKING:
-    from apex_wheels.operate.advice import Advice
-    from apex_wheels.operate.doctor import Finding
+    from apex_wheels.consumer.advice import Advice
+    from apex_wheels.consumer.doctor import Finding
 
 _AREAS = ("build", "test", "publish")
 
@@ -35,8 +36,8 @@ def status(
     json: bool = False,
 ) -> None:
     """Show each cell's stage, outcome, time and log. Fails if a planned cell failed or never reported."""
-    from apex_wheels.operate import reports
-    from apex_wheels.operate.status import as_json, held_to_settings, tally
+    from apex_wheels.nightly import reports
+    from apex_wheels.nightly.status import as_json, held_to_settings, tally
     from apex_wheels.records.result import read_results
 
     setup = Setup.load()
@@ -126,8 +127,8 @@ def _machine(
     channel: str,
     to: str | None,
 ) -> "list[Finding]":
-    from apex_wheels.cli.planning import Flags, Planner
-    from apex_wheels.operate import doctor as checks
+    from apex_wheels.consumer import doctor as checks
+    from apex_wheels.pipeline.planner import Flags, Planner
     from apex_wheels.publish.destination import Destination
 
     planner = Planner(Flags(project=project, installed=installed), wait=False)
@@ -148,10 +149,10 @@ def _machine(
 def _installation(
     interpreter: str, project: str, gfx: Sequence[str], channel: str, to: str | None
 ) -> "tuple[list[Finding], Advice]":
-    from apex_wheels.cli.planning import machine_family
-    from apex_wheels.operate.advice import advise, readable_channels, verdicts_on_installed
-    from apex_wheels.operate.environment import distributions_named, find_user
-    from apex_wheels.operate.installation import examine_projects
+    from apex_wheels.consumer.advice import advise, readable_channels, verdicts_on_installed
+    from apex_wheels.consumer.environment import distributions_named, find_user
+    from apex_wheels.consumer.installation import examine_projects
+    from apex_wheels.plan.this_machine import machine_family
     from apex_wheels.publish.destination import Destination
     from apex_wheels.publish.lines import ALL
 
@@ -177,7 +178,7 @@ def _installation(
 @command(caches="Also empty the caches that work folders share: environments, SDKs, git and compiled objects")
 def clean(caches: bool = False, dry: bool = False, json: bool = False) -> None:
     """Free the disk. Keeps edited trees, wheels that are not yet published, and whatever a run is using."""
-    from apex_wheels.operate.clean import Cleaner
+    from apex_wheels.nightly.clean import Cleaner
 
     cleaner = Cleaner(Setup.load().workspace, dry=dry)
     items = [*cleaner.work_folder(), *(cleaner.caches() if caches else ())]

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from apex_wheels.cli.common import Setup, command, print_json, say
+from apex_wheels.cli.common import command, print_json, say
 from apex_wheels.plan.config import Config, known
 from apex_wheels.plan.matrix import Selection, exclusion, split_commas
+from apex_wheels.plan.setup import Setup
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock
 from apex_wheels.system.errors import Refused, UsageError
@@ -100,7 +101,7 @@ def _require_publishable(setup: Setup, channel: str) -> None:
 
 def _hand_to(service: str, cells: Sequence[Cell], projects: Sequence[str], setup: Setup, json: bool) -> None:
     from apex_wheels.cli.ci import hand_over
-    from apex_wheels.operate.groups import MAX_JOBS, ci_matrices, group_cells
+    from apex_wheels.nightly.groups import MAX_JOBS, ci_matrices, group_cells
 
     matrices = ci_matrices(group_cells(cells, MAX_JOBS), setup.config, service, setup.replayed_lock(), projects)
     hand_over(service, matrices, quiet=json)

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from apex_wheels.cli.common import Setup, command, print_json, say
+from apex_wheels.cli.common import command, print_json, say
 from apex_wheels.plan.config import known
+from apex_wheels.plan.setup import Setup
 from apex_wheels.system.errors import Refused, UsageError
 from apex_wheels.system.workspace import typed_path
 

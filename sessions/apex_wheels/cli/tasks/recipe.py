@@ -17,7 +17,7 @@ _HOW_TO_ADD_CHECKS = """\
 @command(path="A folder, an sdist or a git URL; or the name of a recipe")
 def recipe(path: str, repo_hashtag: str = "", json: bool = False) -> None:
     """Print the recipe that `build --project PATH` works out, as TOML for apex-wheels.toml."""
-    from apex_wheels.cli.planning import Flags, Planner
+    from apex_wheels.pipeline.planner import Flags, Planner
 
     planner = Planner(Flags(project=path, repo_hashtag=repo_hashtag))
     recipes = {name: planner.setup.config.projects[name] for name in planner.projects}

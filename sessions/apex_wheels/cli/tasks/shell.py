@@ -29,7 +29,7 @@ def shell(
 ) -> None:
     """Open a shell with a cell's torch, compilers and wheel, or run the command after `--` in each selected cell."""
     from apex_wheels.cli.entering import enter, plan
-    from apex_wheels.cli.planning import Flags
+    from apex_wheels.pipeline.planner import Flags
 
     # Invoke hands these over joined by spaces, which loses their quoting.
     words = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []

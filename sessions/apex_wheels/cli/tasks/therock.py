@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from apex_wheels.cli.common import Setup, command, print_json, say
+from apex_wheels.cli.common import command, print_json, say
+from apex_wheels.plan.setup import Setup
 from apex_wheels.records.channels import OPEN_CHANNEL
 from apex_wheels.system.errors import Refused, UsageError
 
@@ -27,7 +28,7 @@ def export_therock(
     json: bool = False,
 ) -> None:
     """Write the built cells' manifests with the keys, names and places that ROCm/TheRock uses."""
-    from apex_wheels.operate.therock import export
+    from apex_wheels.nightly.therock import export
     from apex_wheels.publish.destination import Destination
     from apex_wheels.records.result import read_results
 

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from apex_wheels.cli.common import Setup, command, print_json, say
+from apex_wheels.cli.common import command, print_json, say
 from apex_wheels.plan.config import known
 from apex_wheels.plan.matrix import Selection
+from apex_wheels.plan.setup import Setup
 from apex_wheels.projects import DEFAULT_PROJECT
 from apex_wheels.records.cell import Cell, branch_label
 from apex_wheels.system.errors import UsageError
 
 if TYPE_CHECKING:
-    from apex_wheels.pipeline.prepare import Goal, Prepared
     from apex_wheels.plan.job import Job
+    from apex_wheels.workbench.prepare import Goal, Prepared
 
 
 def _preparing(goal: "Goal", summary: str) -> Any:
@@ -28,8 +29,8 @@ def _preparing(goal: "Goal", summary: str) -> Any:
         installed: bool = False,
         json: bool = False,
     ) -> None:
-        from apex_wheels.cli.planning import Flags, Planner
-        from apex_wheels.pipeline.prepare import prepare_tree
+        from apex_wheels.pipeline.planner import Flags, Planner
+        from apex_wheels.workbench.prepare import prepare_tree
 
         planner = Planner(
             Flags(project, repo_hashtag, gitrepo_origin, torch_dir, require_related_commit, installed=installed)
@@ -93,8 +94,8 @@ def save_patches(
     """Write the prepared tree's commits back to patches/."""
     from apex_wheels.plan.addresses import find_projects
     from apex_wheels.plan.series import branch_series, mark_as_optional, own_patches, read_patches, series_names
-    from apex_wheels.source.save import save_patches as save
     from apex_wheels.system.workspace import exclusive
+    from apex_wheels.workbench.save import save_patches as save
 
     setup = Setup.load()
     workspace = setup.workspace

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from apex_wheels.binary.libraries import host_libraries, patchelf_program
 from apex_wheels.projects.base import CmakeBuild, Project, UnpackedWheel, WheelContents
 from apex_wheels.projects.pytorch.standalone import rocm_init
 from apex_wheels.system import process
-from apex_wheels.system.libraries import host_libraries, patchelf_program
 
 _AOTRITON_CHIPS = ("gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")  # its configuration fails with none of these
 _GCC_12_FALSE_ALARMS = ("maybe-uninitialized", "uninitialized", "restrict")

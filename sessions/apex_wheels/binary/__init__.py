@@ -1,0 +1,1 @@
+"""Reading wheels, ELF files and GPU code."""

@@ -1,0 +1,1 @@
+"""What whoever installs a wheel uses: `install` and `doctor`."""

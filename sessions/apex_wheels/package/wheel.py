@@ -1,0 +1,151 @@
+"""From upstream's wheel to ours: paired with its torch, free of this machine, and the same bytes every time."""
+
+import email.parser
+import email.policy
+import os
+import re
+import sys
+import sysconfig
+import tarfile
+from email.message import Message
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from apex_wheels.binary.libraries import host_libraries
+from apex_wheels.package.left_out import FOR_DEVELOPERS, refuse_left_out_modules
+from apex_wheels.package.loadable import import_torch_first, mend_search_paths
+from apex_wheels.package.requirements import wheel_requirements
+from apex_wheels.package.sbom import add_sbom
+from apex_wheels.plan.inputs import EPOCH
+from apex_wheels.plan.job import Job
+from apex_wheels.plan.switches import switch_advice
+from apex_wheels.plan.tools import Tools
+from apex_wheels.projects.base import UnpackedWheel
+from apex_wheels.records.manifest import Manifest
+from apex_wheels.system import process
+from apex_wheels.system.errors import StageFailed
+
+DEBUG_ARCHIVE = "debug-info.tar.gz"
+_USES_SETUPTOOLS = re.compile(
+    rb"^\s*(from|import) +(setuptools|distutils|pkg_resources|torch\.utils(\.| +import +)cpp_extension)", re.MULTILINE
+)
+_HEADERS = email.policy.default.clone(utf8=True, max_line_length=0, refold_source="none")
+
+
+def make_portable(job: Job, tree: Path, folder: Path, log: Path) -> None:
+    """Mend what would keep the unpacked wheel from loading elsewhere, and refuse what cannot be mended."""
+    libraries = list(host_libraries(folder))
+    mend_search_paths(libraries, log)
+    if not (job.recipe.jit_loader or job.project.provides_torch):  # apex's runtime sees to it
+        import_torch_first(folder, libraries)
+    if not (job.recipe.pin == "related-commits" or job.project.provides_torch):  # their makers choose what ships
+        refuse_left_out_modules(job.recipe.folder_in(tree), folder)
+    if is_pure(job, folder):
+        _refuse_if_kernels_were_skipped(job, tree, folder)
+
+
+def set_debug_info_aside(objcopy: str, folder: Path, results: Path, log: Path) -> None:
+    with tarfile.open(results / DEBUG_ARCHIVE, "w:gz", compresslevel=1) as debug_archive:
+        for library in host_libraries(folder):
+            symbols = folder.with_name(f"{library.name}.debug")
+            process.run([objcopy, "--only-keep-debug", library, symbols], log=log)
+            process.run([objcopy, "--strip-unneeded", library], log=log)
+            debug_archive.add(symbols, f"{library.relative_to(folder)}.debug")
+
+
+def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Manifest) -> dict[str, str]:
+    """Add our own files: what the project needs in order to run, and the bill of materials. Returns the mends."""
+    assert manifest.ops
+    torch = tools.python.torch
+    unpacked = UnpackedWheel(
+        folder=folder,
+        sdk_from_pip=tools.sdk.from_pip,
+        toolchain=job.toolchain,
+        targets=job.family.targets,
+        torch=torch,
+        cxx_standard=tools.cxx_standard if torch else None,
+        prebuilt=manifest.ops.prebuilt,
+        host_only=manifest.ops.host_only,
+        mends=job.recipe.mends,
+    )
+    mends = job.project.finish_wheel(unpacked) or {}
+    if not is_pure(job, folder):  # it holds nothing that we compiled
+        add_sbom(folder, manifest, version)
+    return mends
+
+
+def pack(job: Job, folder: Path, version: Version, manifest: Manifest, platform_tag: str, log: Path) -> Path:
+    assert manifest.ops
+    (dist_info,) = folder.glob("*.dist-info")
+    metadata = _read_headers(dist_info / "METADATA")
+    if canonicalize_name(str(metadata["Name"])) != canonicalize_name(job.recipe.distribution):
+        raise StageFailed(f"The tree built a wheel of {metadata['Name']}, not of {job.recipe.distribution}.")
+    metadata.replace_header("Version", str(version))
+    pure = is_pure(job, folder)
+    declared = [str(line) for line in metadata.get_all("Requires-Dist", [])]
+    scripts = (script.read_bytes() for script in folder.rglob("*.py"))
+    uses_setuptools = manifest.ops.style == "jit" or any(map(_USES_SETUPTOOLS.search, scripts))
+    del metadata["Requires-Dist"]
+    for line in wheel_requirements(job, declared, is_pure=pure, uses_setuptools=uses_setuptools):
+        metadata["Requires-Dist"] = line
+    if manifest.jit_only:
+        summary = f"JIT-only build: compiles its kernels on first use. {metadata['Summary'] or ''}"
+        del metadata["Summary"]
+        metadata["Summary"] = summary.strip()
+    _write_headers(dist_info / "METADATA", metadata)
+
+    if not pure:
+        tags = _read_headers(dist_info / "WHEEL")
+        python = f"cp{job.cell.python.replace('.', '')}"
+        del tags["Tag"]
+        tags["Tag"] = f"{python}-{python}-{platform_tag}"
+        _write_headers(dist_info / "WHEEL", tags)
+
+    stem = f"{canonicalize_name(job.recipe.distribution).replace('-', '_')}-{version}"
+    for special in (dist_info, *folder.glob("*.data")):
+        special.rename(special.with_name(stem + special.suffix))
+    for record in folder.glob("*.dist-info/RECORD"):
+        record.unlink()
+    for path in folder.rglob("*"):  # the files that we added have this user's umask
+        path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
+    output = folder.with_name("packed")
+    output.mkdir()
+    env = {**os.environ, "SOURCE_DATE_EPOCH": EPOCH}
+    process.run([sys.executable, "-m", "wheel", "pack", "--dest-dir", output, folder], env=env, log=log)
+    return next(output.glob("*.whl"))
+
+
+def native_platform_tag() -> str:
+    return re.sub(r"[-.]", "_", sysconfig.get_platform())
+
+
+def is_pure(job: Job, folder: Path) -> bool:
+    """Whether the project made a wheel for any platform, and that is true."""
+    if job.recipe.ops or job.project.provides_torch:
+        return False
+    (dist_info,) = folder.glob("*.dist-info")
+    tags = _read_headers(dist_info / "WHEEL").get_all("Tag", [])
+    return all(str(tag).endswith("-any") for tag in tags) and not any(host_libraries(folder))
+
+
+def _refuse_if_kernels_were_skipped(job: Job, tree: Path, folder: Path) -> None:
+    """A pure wheel may ship GPU sources, to compile them when they are first used."""
+    project, shipped = job.recipe.folder_in(tree), {path.name for path in folder.rglob("*")}
+    sources = [path.relative_to(project) for path in sorted(project.rglob("*")) if path.suffix in (".cu", ".hip")]
+    skipped = [path for path in sources if path.name not in shipped and FOR_DEVELOPERS.isdisjoint(path.parts)]
+    if skipped and job.recipe.required_gpu_code:
+        raise StageFailed(
+            f"The project has GPU sources such as {skipped[0]}, but it made a pure-Python wheel without them.",
+            f"{switch_advice(job, tree)}If that is meant, set `gpu_libraries = []` under [projects.{job.project}].",
+        )
+
+
+def _read_headers(path: Path) -> Message:
+    return email.parser.Parser(policy=_HEADERS).parsestr(path.read_text(encoding="utf-8"), headersonly=True)
+
+
+def _write_headers(path: Path, headers: Message) -> None:
+    lines = "".join(f"{name}: {value}\n" for name, value in headers.raw_items())
+    path.write_text(f"{lines}\n{headers.get_payload() or ''}", encoding="utf-8")
