@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tools.gpu.bench import PORTED_2021, TODAY, open_bench, parser_for
+from tools.gpu.catalogue import CATALOGUE_STEPS
 from tools.gpu.schedule import Step, choose, run_all
 from tools.gpu.steps import MEGATRON, STEPS, from_elsewhere
 from tools.gpu.variants import OVERRUN, VARIANTS
@@ -16,12 +17,18 @@ from tools.mirror.downloads import download
 from tools.mirror.origins import APEX_SDIST
 from tools.mirror.today_tree import ADAM_SDIST, SOFTMAX_SDIST
 
+ALL_STEPS = (*STEPS, *CATALOGUE_STEPS)
+
 
 def main():
     parser = parser_for("python -m tools.gpu", __doc__)
-    parser.epilog = f"The steps: {' '.join(step.name for step in STEPS)}"
+    parser.epilog = f"The steps: {' '.join(step.name for step in ALL_STEPS)}"
     parser.add_argument(
-        "--steps", nargs="+", default=["*"], metavar="PATTERN", help="only these, and what they need, such as 'today/*'"
+        "--steps",
+        nargs="+",
+        default=[step.name for step in STEPS],
+        metavar="PATTERN",
+        help="only these, and what they need, such as 'today/*'. The default is all but 'catalogue/*'",
     )
     parser.add_argument(
         "--download-only", action="store_true", help="put what it needs into APEX_WHEELS_CACHE, and name the files"
@@ -29,7 +36,7 @@ def main():
     parser.add_argument("--also-test", type=Path, metavar="RESULT", help="a dist/<cell> from another machine")
     options = parser.parse_args()
     try:
-        steps = choose(STEPS, options.steps)
+        steps = choose(ALL_STEPS, options.steps)
     except ValueError as error:
         parser.error(str(error))
     files = [download(*each) for each in (APEX_SDIST, ADAM_SDIST, SOFTMAX_SDIST, MEGATRON)]

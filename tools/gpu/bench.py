@@ -114,16 +114,19 @@ class Bench:
         return done.stdout
 
     def release_and_install(self, job):
-        """Publishes the job's wheel, and installs it with the printed line into a new environment that sees torch."""
+        """Publishes the job's wheel, and installs it with the printed line."""
         (published,) = json.loads(self.invoke(job, "publish", "--dev", "--json"))["published"]
+        # Ours is the default index too, so that no network is needed.
+        self.install(job, [*shlex.split(published["pip"])[1:], "--index-url", published["index_url"]])
+        return published["pip"]
+
+    def install(self, job, pip_arguments):
+        """Runs pip for a new environment that sees the machine's packages."""
         with_torch = f"python{self.python}"
         self.run(job, [with_torch, "-m", "venv", "--without-pip", self.user(job)])
-        installed = self.run(job, [with_torch, "-c", "import sysconfig; print(sysconfig.get_path('platlib'))"])
-        (self.packages(job) / "torch.pth").write_text(installed)
-        pip = [with_torch, "-m", "pip", "--python", self.user(job) / "bin/python"]
-        # Ours is the default index too, so that no network is needed.
-        self.run(job, [*pip, *shlex.split(published["pip"])[1:], "--index-url", published["index_url"]])
-        return published["pip"]
+        folders = self.run(job, [with_torch, "-c", "import sys; print(*filter(None, sys.path), sep='\\n')"])
+        (self.packages(job) / "torch.pth").write_text(folders)
+        self.run(job, [with_torch, "-m", "pip", "--python", self.user(job) / "bin/python", *pip_arguments])
 
     def user(self, job):
         return self.root / job / "user"
