@@ -9,11 +9,11 @@ from urllib.parse import unquote
 
 from packaging.version import InvalidVersion, Version
 
-from apex_wheels.plan.commits import default_branch, find_ref
 from apex_wheels.plan.config import Config, Table, anchored
 from apex_wheels.plan.folder import enclosing_checkout, read_file
 from apex_wheels.plan.metadata import ReadFile, project_name_of, work_out_recipe
 from apex_wheels.plan.releases import UnknownProject, released_source
+from apex_wheels.plan.remote import Remote
 from apex_wheels.plan.sdist import is_sdist, sdist_source
 from apex_wheels.records.lock import Source
 from apex_wheels.records.recipe import Recipe
@@ -50,7 +50,8 @@ def find_projects(
     With `from_index`, any other name is looked for on the default index. `more` are further words.
     """
     found: dict[str, Table] = {}
-    by_address, errors = [], {}
+    by_address = []
+    errors = {}
     means_all = isinstance(text, str) and text.strip().lower() == "all"
     for word in (*_words(config.matrix.projects if means_all else text, workspace.home), *more):
         is_address = not _known(word, config, others) and _is_address(word, workspace.home)
@@ -60,10 +61,12 @@ def find_projects(
             else:
                 name, recipe = _project_named(word, config, workspace, others, from_index)
         except ApexWheelsError as error:
-            if isinstance(text, str) or len(text) == 1 or not (name := _likely_name(word)):
+            name = _likely_name(word)
+            if isinstance(text, str) or len(text) == 1 or not name:
                 raise
             name = _known(name, config) or name
-            recipe, errors[name] = {} if name in config.projects else {"distribution": name}, error
+            recipe = {} if name in config.projects else {"distribution": name}
+            errors[name] = error
         if is_address:
             by_address.append(name)
         if recipe and found.get(name) not in (None, {}, recipe):
@@ -74,11 +77,12 @@ def find_projects(
 
 
 def name_at(word: str, config: Config, workspace: Workspace) -> str:
-    """Of the project at an address, which is read unless the run has it already. Any other word stays as it is."""
+    """The name of the project at an address, which is read unless the run has it. Any other word stays as it is."""
     if _known(word, config) or not _is_address(word, workspace.home):
         return word
     likely = _likely_name(word)
-    if likely in config.projects and (origin := config.projects[likely].origin) and origin in word:
+    recipe = config.projects.get(likely)
+    if recipe and recipe.origin and recipe.origin in word:
         return likely
     try:
         return _project_at(word, "", config, workspace)[0]
@@ -87,7 +91,7 @@ def name_at(word: str, config: Config, workspace: Workspace) -> str:
 
 
 def _likely_name(word: str) -> str:
-    """To report a project under, when its files cannot be read."""
+    """The name to report a project under when its files cannot be read."""
     last_part = re.split(r"[/:]", word.partition("#")[0].rstrip("/"))[-1]
     name = re.match(r"[A-Za-z0-9]+([-_][A-Za-z]\w*)*", last_part, re.ASCII)
     return project_name_of(name[0]) if name else ""
@@ -149,6 +153,7 @@ def _at_version(name: str, recipe: Recipe | None, version: str | None) -> Table:
 
 
 def _known(word: str, config: Config, others: Collection[str] = ()) -> str | None:
+    """The project that a word names, by its own name or its distribution's, however it is spelled."""
     spellings = {project_name_of(name): name for name in others}
     spellings |= {project_name_of(recipe.distribution): name for name, recipe in reversed(config.projects.items())}
     spellings |= {project_name_of(name): name for name in config.projects}
@@ -158,9 +163,12 @@ def _known(word: str, config: Config, others: Collection[str] = ()) -> str | Non
 def _project_at(word: str, ref: str, config: Config, workspace: Workspace) -> tuple[str, Table]:
     """A project that has a recipe keeps it, and only its source changes."""
     address, options = _split_fragment(word, workspace.home)
-    path, subdirectory = typed_path(address, workspace.home).resolve(), options.get("subdirectory") or None
-    if path.is_dir() and not subdirectory and (root := _root_around(path, config)) != path:
-        address, subdirectory = str(root), str(path.relative_to(root))
+    path = typed_path(address, workspace.home).resolve()
+    subdirectory = options.get("subdirectory") or None
+    if path.is_dir() and not subdirectory:
+        root = _root_around(path, config)
+        if root != path:
+            address, subdirectory = str(root), str(path.relative_to(root))
     source, read = _open(address, ref, options.get("sha256"), workspace.home, config.git_cache(workspace.cache))
     recipe = work_out_recipe(read, source["origin"], subdirectory)
     source["subdirectory"] = subdirectory
@@ -176,7 +184,8 @@ def _split_fragment(word: str, home: Path) -> tuple[str, dict[str, str]]:
     address, _, fragment = word.rpartition("#")
     if not address or typed_path(word, home).exists():
         return word, {}
-    options = {key: unquote(value) for key, _, value in (part.partition("=") for part in fragment.split("&"))}
+    pairs = (part.partition("=") for part in fragment.split("&"))
+    options = {key: unquote(value) for key, _, value in pairs}
     if unknown := sorted(options.keys() - {"subdirectory", "sha256", "egg"}):
         raise UsageError(f"--project {address}: #{unknown[0]} is not known.", "After # come subdirectory= and sha256=.")
     below = PurePosixPath(options.get("subdirectory", ""))
@@ -190,7 +199,8 @@ def _root_around(folder: Path, config: Config) -> Path:
     root = enclosing_checkout(folder)
     if root == folder:
         return folder
-    name = _known(work_out_recipe(lambda file: read_file(folder / file), str(folder))["distribution"], config)
+    recipe = work_out_recipe(lambda file: read_file(folder / file), str(folder))
+    name = _known(recipe["distribution"], config)
     return root if not name or config.projects[name].subdirectory == str(folder.relative_to(root)) else folder
 
 
@@ -208,9 +218,13 @@ def _open(word: str, ref: str, sha256: str | None, home: Path, cache: GitCache) 
         return {"origin": str(path), "pin": "folder"}, lambda name: read_file(path / name)
     if address.startswith("/") and not path.exists():
         raise UsageError(f"--project {word}: there is no such folder or file.")
-    address, own_ref = found.groups() if (found := _WITH_REF.fullmatch(address)) else (address, "")
-    ref = ref or own_ref or default_branch(address, cache)
-    if (tip := find_ref(address, ref, cache, Memo())) is None:
+    if with_ref := _WITH_REF.fullmatch(address):
+        address = with_ref[1]
+        ref = ref or with_ref[2]
+    remote = Remote(address, cache, Memo())
+    ref = ref or remote.default_branch()
+    tip = remote.find(ref)
+    if tip is None:
         raise UsageError(f"{address} has no branch or tag {ref!r}.")
     return {"origin": address, "ref": ref}, _files_of(tip, cache)
 

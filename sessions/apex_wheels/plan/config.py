@@ -37,7 +37,7 @@ from apex_wheels.records.settings import (
 from apex_wheels.records.team_tests import read_team_tests
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.git_cache import GitCache
-from apex_wheels.system.model import Model, Name, describe, read_toml
+from apex_wheels.system.model import Model, Name, list_mistakes, read_toml
 from apex_wheels.system.redaction import hide_secret_variables
 from apex_wheels.system.uv import named_default_index
 from apex_wheels.system.workspace import typed_path
@@ -122,7 +122,7 @@ class Config(Model):
         return found
 
     def families_for(self, chips: Collection[str]) -> list[str]:
-        """Those whose wheels hold code for all these chips."""
+        """The families whose wheels hold code for all these chips."""
         return [name for name, family in self.families.items() if chips and set(chips) <= set(family.chips)]
 
     def covering_family(self, chips: Collection[str]) -> str | None:
@@ -134,7 +134,7 @@ class Config(Model):
         return borrow_login(url, (index.url for index in self.indexes.values()))
 
     def restore_credentials(self, lock: Lock) -> Lock:
-        """With what a record leaves out and the settings have: logins in its URLs, and withheld values."""
+        """Give a lock back the logins and withheld values that a record leaves out, where the settings have them."""
         indexes = itertools.product(self.indexes.values(), self.families)
         lock = restore_withheld(lock, self, [index.url.replace("{family}", family) for index, family in indexes])
         parts = {"recipes": lock.recipes, "packages": lock.packages, "build": lock.build}
@@ -159,19 +159,9 @@ def known(text: str, names: Iterable[Text], kind: str) -> Text:
 
 def load_config(home: Path, flags: Table | None = None) -> Config:
     """Defaults, then the user's files, then the environment, then command-line flags."""
-    defaults: Table = {}
-    for path in (*sorted(_DEFAULTS.glob("*.toml")), *(project.recipe_file for project in PROJECTS)):
-        defaults = _merge(defaults, read_toml(path))
-    _add_single_target_families(defaults["families"])
+    defaults = _read_defaults()
     paths = settings_files(home)
-    user: Table = {}
-    for path in paths:
-        table = _respell(read_toml(path), _merge(defaults, user), path)
-        _anchor_paths(table, path.parent)
-        read_team_tests(table, path.parent)
-        if replaced := _differing_keys(user, table):
-            _warn_once(f"{path}, which APEX_WHEELS_CONFIG names, overrides {paths[0]} in: {', '.join(replaced)}")
-        user = _lay_over(user, table)
+    user = _read_user_files(paths, defaults)
     _keep_to_mirrors(defaults, user)
     merged = defaults
     for changes in (_limits_of_series(user, home), user, _from_environment(), flags or {}):
@@ -184,13 +174,33 @@ def load_config(home: Path, flags: Table | None = None) -> Config:
     try:
         config = Config.model_validate(merged)
     except ValidationError as error:
-        raise UsageError(f"{origin}:\n{describe(error)}", "docs/reference/settings.md lists every key.") from None
+        raise UsageError(f"{origin}:\n{list_mistakes(error)}", "docs/reference/settings.md lists every key.") from None
     except UsageError as error:
         raise UsageError(f"{origin}: {error.cause}", error.hint) from None
     for project in config.projects.values():
         for variables in (project.env, project.smoke.test_env, project.smoke.deep_env):
             hide_secret_variables(variables)
     return config
+
+
+def _read_defaults() -> Table:
+    defaults: Table = {}
+    for path in (*sorted(_DEFAULTS.glob("*.toml")), *(project.recipe_file for project in PROJECTS)):
+        defaults = _merge(defaults, read_toml(path))
+    _add_single_target_families(defaults["families"])
+    return defaults
+
+
+def _read_user_files(paths: list[Path], defaults: Table) -> Table:
+    user: Table = {}
+    for path in paths:
+        table = _respell(read_toml(path), _merge(defaults, user), path)
+        _anchor_paths(table, path.parent)
+        read_team_tests(table, path.parent)
+        if replaced := _differing_keys(user, table):
+            _warn_once(f"{path}, which APEX_WHEELS_CONFIG names, overrides {paths[0]} in: {', '.join(replaced)}")
+        user = _lay_over(user, table)
+    return user
 
 
 def settings_files(home: Path) -> list[Path]:
@@ -231,9 +241,10 @@ def _lay_over(base: Table, changes: Table) -> Table:
     merged, before = _merge(base, changes), _recipes_in(base)
     for name, recipe in _recipes_in(changes).items():
         changed = _differing_keys({"origin": "", "version": ""} | before.get(name, {}), recipe)
-        outdated = ("version", "sha256") if "origin" in changed else ("sha256",) if "version" in changed else ()
-        for key in set(outdated) - set(recipe):
-            merged["projects"][name].pop(key, None)
+        if "origin" in changed and "version" not in recipe:
+            merged["projects"][name].pop("version", None)
+        if ("origin" in changed or "version" in changed) and "sha256" not in recipe:
+            merged["projects"][name].pop("sha256", None)
     return merged
 
 
@@ -249,7 +260,8 @@ def _anchor_paths(user: Table, folder: Path) -> None:
             if key.endswith("origin") and isinstance(value, str):
                 recipe[key] = anchored(value, folder)
     matrix = user.get("matrix")
-    if isinstance(matrix, dict) and isinstance(words := matrix.get("projects"), list):
+    if isinstance(matrix, dict) and isinstance(matrix.get("projects"), list):
+        words = matrix["projects"]
         matrix["projects"] = [anchored(str(word), folder) if re.search("[/#]", str(word)) else word for word in words]
 
 
@@ -258,9 +270,12 @@ def _limits_of_series(user: Table, home: Path) -> Table:
     found: Table = {}
     for name, recipe in _recipes_in(user).items():
         names = recipe.get("series")
-        for series in names if isinstance(names, list) else ():
+        if not isinstance(names, list):
+            continue
+        for series in names:
             if folder := series_folder(home, str(series).strip()):
-                found = _merge(found, {"projects": {name: {"smoke": {"limits": read_series_file(folder).limits}}}})
+                smoke = {"limits": read_series_file(folder).limits}
+                found = _merge(found, {"projects": {name: {"smoke": smoke}}})
     return found
 
 
@@ -270,7 +285,9 @@ def _keep_to_mirrors(defaults: Table, user: Table) -> None:
     own = user["indexes"] if isinstance(user.get("indexes"), dict) else {}
     urls = {name: index.get("url") for name, index in own.items() if name in packaged and isinstance(index, dict)}
     mirrored = {name for name, url in urls.items() if url not in (None, packaged[name]["url"])}
-    fallbacks = (_ARCHIVE, *_STABLE) if mirrored - set(_STABLE) else _STABLE if mirrored else ()
+    if not mirrored:
+        return
+    fallbacks = _STABLE if mirrored <= set(_STABLE) else (_ARCHIVE, *_STABLE)
     asked_for = set(re.findall(r"[\w-]+", str(user.get("torch")).lower()))
     if STABLE in asked_for and STABLE not in mirrored:
         asked_for.update(_STABLE)

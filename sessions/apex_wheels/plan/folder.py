@@ -42,7 +42,7 @@ def enclosing_checkout(folder: Path) -> Path:
 
 def snapshot(folder: Path, cache: GitCache, recipe: Recipe | None = None) -> Source:
     """Store all that a build may need of the folder in the cache, under its git tree id, and name what stays out."""
-    project = folder / ((recipe and recipe.subdirectory) or "")
+    project = recipe.folder_in(folder) if recipe else folder
     if not any((project / name).is_file() for name in ("setup.py", "pyproject.toml")):
         raise UsageError(f"{project} holds no setup.py or pyproject.toml.", "Name the project's root folder.")
     if recipe and recipe.submodules:
@@ -76,7 +76,7 @@ def _mention(what: str, *names: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Index:
+class _GitIndex:
     """A git index of our own, on a folder that may have one of its own."""
 
     repository: Path
@@ -88,14 +88,14 @@ class _Index:
         return git(self.folder, *arguments, env={name: str(path) for name, path in env.items()})
 
     def for_each(self, names: Sequence[str], *command: str) -> None:
-        """There may be more than a command line holds."""
+        """Run a git command on these files, which may be more than a command line holds."""
         if names:
             listing = self.file.with_name("names")
             listing.write_bytes(b"\0".join(map(os.fsencode, names)))
             self.git("--literal-pathspecs", *command, f"--pathspec-from-file={listing}", "--pathspec-file-nul")
 
     def take(self, names: Sequence[str]) -> None:
-        """Whatever ignores them. `git add` would pass over the files of an inner repository."""
+        """Add these files even if they are ignored. `git add` would pass over the files of an inner repository."""
         for start in range(0, len(names), 500):
             self.git("update-index", "--add", "--", *names[start : start + 500])
 
@@ -118,7 +118,7 @@ class _Reader:
     def tree_of(self, folder: Path, commit: str | None = None, prefix: str = "", around: Sequence[Path] = ()) -> str:
         """`prefix` is its path in the snapshot, and `around` are the folders through which it was reached."""
         with tempfile.TemporaryDirectory() as scratch:
-            index = _Index(self.repository, folder, Path(scratch, "index"))
+            index = _GitIndex(self.repository, folder, Path(scratch, "index"))
             excluded = "\n".join([*_EXCLUDED, ""]).encode()
             write_atomic(self.repository / "info" / "exclude", excluded + _own_excludes(folder))
             index.git("read-tree", commit or "--empty")
@@ -135,7 +135,7 @@ class _Reader:
             self.files.left_out += [prefix + name for name in empty]
             return index.git("write-tree")
 
-    def _inner_repositories(self, index: _Index, prefix: str) -> list[str]:
+    def _inner_repositories(self, index: _GitIndex, prefix: str) -> list[str]:
         """git would keep only the commit id of each. That is enough for the submodules that a build fetches."""
         found = [name.rstrip("/") for name in index.untracked() if name.endswith("/")]
         for name in index.of_mode(_SUBMODULE):
@@ -147,7 +147,7 @@ class _Reader:
                 self.files.left_out.append(prefix + name)
         return found
 
-    def _add_ignored(self, index: _Index, prefix: str, inner: Sequence[str]) -> None:
+    def _add_ignored(self, index: _GitIndex, prefix: str, inner: Sequence[str]) -> None:
         index.take(_staged_only(index))
         entries = [name for name in index.untracked("--ignored", "--directory") if name.rstrip("/") not in inner]
         # A CMake build of torch leaves thousands of generated sources in its package.
@@ -157,7 +157,7 @@ class _Reader:
         self.files.taken += [prefix + name for name in ignored.taken]
         self.files.left_out += [prefix + name for name in ignored.left_out]
 
-    def _add_content(self, index: _Index, name: str, prefix: str, around: Sequence[Path]) -> None:
+    def _add_content(self, index: _GitIndex, name: str, prefix: str, around: Sequence[Path]) -> None:
         path = index.folder / name
         target = path.resolve()
         if path.is_symlink():
@@ -172,7 +172,7 @@ class _Reader:
 
 
 def _is_empty_folder(path: Path) -> bool:
-    """git cannot store one."""
+    """git cannot store an empty folder."""
     return path.is_dir() and not any(path.iterdir())
 
 
@@ -187,7 +187,7 @@ def _own_excludes(folder: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
 
 
-def _staged_only(index: _Index) -> list[str]:
+def _staged_only(index: _GitIndex) -> list[str]:
     """Ignored files that the folder's own repository tracks, as after `git add --force`."""
     if not is_checkout(index.folder):
         return []
@@ -198,8 +198,8 @@ def _staged_only(index: _Index) -> list[str]:
     return [name for name in missing if (index.folder / name).is_file()]
 
 
-def _as_committed(index: _Index) -> list[str]:
-    """Where the disk differs from the commit although nobody made an edit."""
+def _as_committed(index: _GitIndex) -> list[str]:
+    """The paths at which the disk differs from the commit although nobody made an edit."""
     folder = index.folder
     # ROCm/apex's setup.py turns the link `apex/csrc` into a copy of `csrc`, which later edits never reach.
     copies = [name for name in index.of_mode(_LINK) if (folder / name).is_dir() and not (folder / name).is_symlink()]
@@ -233,8 +233,12 @@ def _check_link(link: Path, target: Path, around: Sequence[Path]) -> None:
 
 def _require_committed_submodules(folder: Path) -> None:
     """A snapshot records only each submodule's commit, so an edit inside one would be left out unnoticed."""
-    if is_checkout(folder):
-        status = git(folder, "--no-optional-locks", "status", "--porcelain=2", "--ignore-submodules=none")
-        for fields in (line.split(" ", 8) for line in status.splitlines() if line.startswith("1 ")):
-            if fields[2].startswith("S") and fields[2][2:] != ".." and _is_declared(folder, fields[8]):
-                raise UsageError(f"The submodule {folder / fields[8]} has uncommitted changes.", "Commit them there.")
+    if not is_checkout(folder):
+        return
+    status = git(folder, "--no-optional-locks", "status", "--porcelain=2", "--ignore-submodules=none")
+    for line in status.splitlines():
+        if line.startswith("1 "):  # a changed path
+            _, _, state, *_, name = line.split(" ", 8)
+            has_edits = state.startswith("S") and state[2:] != ".."  # a submodule with changed or untracked files
+            if has_edits and _is_declared(folder, name):
+                raise UsageError(f"The submodule {folder / name} has uncommitted changes.", "Commit them there.")

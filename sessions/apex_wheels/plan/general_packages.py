@@ -41,7 +41,7 @@ def pin_all(uv: UvPip, python: str) -> tuple[str, ...]:
 
 
 def on_either_index(uv: UvPip, *arguments: str | Path) -> process.Result:
-    """The default index alone, if that will do."""
+    """Try the default index alone, and then both."""
     if default_index_answers() or not uv.index:
         result = _on_default_index(uv, *arguments)
         # A file that is named by its URL is the same whichever index is searched.
@@ -70,8 +70,10 @@ def _on_default_index(uv: UvPip, *arguments: str | Path) -> process.Result:
 
 
 def failure(uv: UvPip, what: str, result: process.Result) -> UpstreamError:
-    cause = f"{what} from {f'{uv.index} and ' if uv.index else ''}{_DEFAULT_INDEX}:\n{result.tail()}"
-    settings = f" These settings of uv are in effect: {', '.join(found)}." if (found := settings_that_choose()) else ""
+    indexes = f"{uv.index} and {_DEFAULT_INDEX}" if uv.index else _DEFAULT_INDEX
+    cause = f"{what} from {indexes}:\n{result.tail()}"
+    choosing = settings_that_choose()
+    settings = f" These settings of uv are in effect: {', '.join(choosing)}." if choosing else ""
     if "No solution found" in result.stderr:
         return NotReady(cause, f"Check `tools` and each project's `requires` in apex-wheels.toml.{settings}")
     return UpstreamError(cause, INDEX_HINT + settings)

@@ -36,31 +36,54 @@ def lines_of(content: bytes) -> list[bytes]:
 
 def read_hunks(patch: bytes) -> list[Hunk]:
     """What is malformed is left for git to refuse."""
-    lines, hunks = lines_of(patch), []
-    old_path = new_path = None
-    blobs: tuple[str | None, str | None] = None, None
+    lines = lines_of(patch)
+    hunks = []
+    old_path = new_path = old_blob = new_blob = None
     at = number = 0
     while at < len(lines):
-        line, at = lines[at], at + 1
+        line = lines[at]
+        at += 1
+        header = _HEADER.match(line)
         if line.startswith(b"diff "):
-            blobs = None, None
+            old_blob = new_blob = None
         elif ids := re.match(rb"index (\w+)\.\.(\w+)", line):
-            blobs = ids[1].decode(), ids[2].decode()
+            old_blob, new_blob = ids[1].decode(), ids[2].decode()
         elif line.startswith(b"+++ ") and lines[at - 2].startswith(b"--- "):
-            old_path, new_path, number = _path_in(lines[at - 2]), _path_in(line), 0
-        elif (header := _HEADER.match(line)) and (old_path or new_path):
+            old_path, new_path = _path_in(lines[at - 2]), _path_in(line)
+            number = 0
+        elif header and (old_path or new_path):
             old_start, old_count, new_start, new_count = (int(text or 1) for text in header.groups()[:4])
-            before: list[bytes] = []
-            after: list[bytes] = []
-            while at < len(lines) and (len(before) < old_count or len(after) < new_count):
-                mark, text, at = lines[at][:1], lines[at][1:], at + 1
-                before += [text] if mark in (b"-", b" ", b"") else []
-                after += [text] if mark in (b"+", b" ", b"") else []
+            before, after, at = _read_body(lines, at, old_count, new_count)
             number += 1
-            starts = max(old_start - 1, 0), max(new_start - 1, 0)
-            texts, heading = ((*before,), (*after,)), header[5].strip()
-            hunks.append(Hunk(old_path, new_path, number, *starts, *texts, *blobs, heading, _goes_on(lines, at)))
+            hunk = Hunk(
+                old_path=old_path,
+                new_path=new_path,
+                number=number,
+                old_start=max(old_start - 1, 0),
+                new_start=max(new_start - 1, 0),
+                before=tuple(before),
+                after=tuple(after),
+                old_blob=old_blob,
+                new_blob=new_blob,
+                heading=header[5].strip(),
+                has_more_lines=_goes_on(lines, at),
+            )
+            hunks.append(hunk)
     return hunks
+
+
+def _read_body(lines: Lines, at: int, old_count: int, new_count: int) -> tuple[Lines, Lines, int]:
+    """A hunk's lines before and after the change, and the place where it ends."""
+    before: list[bytes] = []
+    after: list[bytes] = []
+    while at < len(lines) and (len(before) < old_count or len(after) < new_count):
+        mark, text = lines[at][:1], lines[at][1:]
+        if mark in (b"-", b" ", b""):
+            before.append(text)
+        if mark in (b"+", b" ", b""):
+            after.append(text)
+        at += 1
+    return before, after, at
 
 
 def _goes_on(lines: Lines, at: int) -> bool:

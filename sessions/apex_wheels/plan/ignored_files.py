@@ -11,7 +11,7 @@ from apex_wheels.plan.editor_files import EDITOR_FILES
 
 # What building in place leaves behind, as git's patterns. setuptools would take it for up to date, or pack it as it is.
 BUILD_OUTPUT = ("/build/", "/dist/", "*.egg-info/", "__pycache__/", "*.o", "*.so", "compile_commands.json")
-_NOT_WORTH_A_WORD = (*EDITOR_FILES, "__pycache__", "*.pyc", "*.o", "*.egg-info", "compile_commands.json", ".DS_Store")
+_NEVER_MENTIONED = (*EDITOR_FILES, "__pycache__", "*.pyc", "*.o", "*.egg-info", "compile_commands.json", ".DS_Store")
 _SOURCES = frozenset(".c .cc .cpp .cxx .cu .hip .h .hh .hpp .cuh .inl .inc .py .pyx .pxd .cmake".split())  # noqa: SIM905
 _OUTPUT_FOLDERS = (".*", "build", "build[-_.]*", "dist", "node_modules")
 _MARKS_OF_OUTPUT = ("pyvenv.cfg", "conda-meta", "CMakeCache.txt", "CACHEDIR.TAG", "build.ninja")
@@ -30,7 +30,7 @@ def sort_ignored(root: Path, entries: Iterable[str], *, may_take: bool) -> Ignor
     found = IgnoredFiles()
     paths = {root / entry for entry in entries}
     for path in sorted(each for each in paths if paths.isdisjoint(each.parents)):
-        if _matches(path, _NOT_WORTH_A_WORD) or _ignores_itself(path):
+        if _matches(path, _NEVER_MENTIONED) or _ignores_itself(path):
             continue
         files = list(itertools.islice(_files_in(path), _MAX_FILES + 1))
         needed = [file for file in files if may_take and len(files) <= _MAX_FILES and _is_needed(file, root)]
@@ -42,12 +42,12 @@ def sort_ignored(root: Path, entries: Iterable[str], *, may_take: bool) -> Ignor
 
 def _files_in(path: Path) -> Iterator[Path]:
     """A folder that cannot hold sources stands for its files."""
-    can_hold_sources = _is_open_folder(path) and not _matches(path, _OUTPUT_FOLDERS)
+    can_hold_sources = _is_readable_folder(path) and not _matches(path, _OUTPUT_FOLDERS)
     if not can_hold_sources or any((path / mark).exists() for mark in _MARKS_OF_OUTPUT):
         yield path
         return
     for child in sorted(path.iterdir()):
-        if not _matches(child, _NOT_WORTH_A_WORD):
+        if not _matches(child, _NEVER_MENTIONED):
             yield from _files_in(child)
 
 
@@ -64,12 +64,12 @@ def _is_needed(file: Path, root: Path) -> bool:
 
 
 def _ignores_itself(folder: Path) -> bool:
-    """As a work folder and many tools' caches do."""
+    """Whether its own .gitignore holds `*`, as that of a work folder and of many tools' caches does."""
     marker = folder / ".gitignore"
-    return _is_open_folder(folder) and marker.is_file() and b"*" in marker.read_bytes().split()
+    return _is_readable_folder(folder) and marker.is_file() and b"*" in marker.read_bytes().split()
 
 
-def _is_open_folder(path: Path) -> bool:
+def _is_readable_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)
 
 

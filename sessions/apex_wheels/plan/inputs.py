@@ -36,7 +36,7 @@ _STATED_ELSEWHERE = {"ops", "skip_ops", "host_compiler"}
 
 
 def planned_inputs(job: Job) -> dict[str, str]:
-    """The part that the lock alone gives."""
+    """The inputs that the lock alone gives."""
     source, build = job.source, job.build
     ops = [sorted(set(map(str.lower, names))) for names in (build.ops, build.skip_ops)]
     return {
@@ -56,7 +56,7 @@ def planned_inputs(job: Job) -> dict[str, str]:
 
 
 def machine_inputs(job: Job, tools: Tools) -> dict[str, str]:
-    """The part that only the installed environment gives."""
+    """The inputs that only the installed environment gives."""
     versions = tools.versions
     return {
         "platform": f"{job.toolchain.name} {tools.sdk.version}",

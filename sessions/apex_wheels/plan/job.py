@@ -25,7 +25,9 @@ class Job:
 
     @property
     def title(self) -> str:
-        return f"{self.project} {self.cell.name}" if self.lock.projects[1:] else self.project.qualify(self.cell.name)
+        if len(self.lock.projects) > 1:
+            return f"{self.project} {self.cell.name}"
+        return self.project.qualify(self.cell.name)
 
     @property
     def recipe(self) -> Recipe:
@@ -75,7 +77,7 @@ class Job:
         return self.result_of(self.project)
 
     def result_of(self, project: Project) -> ResultFolder:
-        """Of any project in this job's cell."""
+        """The result folder of any project in this job's cell."""
         return ResultFolder.of(self.workspace, self.cell, project)
 
     @property

@@ -12,27 +12,29 @@ from apex_wheels.plan.job import Job
 from apex_wheels.plan.packages import TorchIndex, applying, only_from_torch_index, parse_requirement, requirements_in
 from apex_wheels.plan.torch_sources.installing import pins_for, with_new_pins
 from apex_wheels.records.lock import Lock
+from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import UpstreamError
-from apex_wheels.system.simple_index import metadata_of_wheel
 from apex_wheels.system.uv import UvPip
 
 logger = logging.getLogger(__name__)
 
 
 def lock_for_wheel(job: Job, wheel: Path) -> Lock:
-    """For the wheel's manifest, from which its tests and its replays install. No existing pin moves."""
+    """The lock for the wheel's manifest, from which its tests and its replays install. No existing pin moves."""
     lock, python = job.recorded_lock, job.cell.python
     ((key, packages),) = lock.packages.items()
     pins = pins_for(packages, python)
     ours = [canonicalize_name(recipe.distribution) for recipe in lock.recipes.values()]
-    lines = applying(requirements_in(metadata_of_wheel(wheel), str(wheel)), python, but=[*pins, *ours, "torch"])
-    if packages.installed or not lines:
+    required = requirements_in(metadata_of_wheel(wheel), str(wheel))
+    lines = applying(required, python, but=[*pins, *ours, "torch"])
+    if not (lines and job.torch.installs_pins):
         return lock
     logger.info("%s: locking %s, which the wheel requires", job.title, ", ".join(lines))
     patience = job.config.environment.patience_seconds
     index = job.config.with_credentials(packages.index) if packages.index else None
     names = {canonicalize_name(parse_requirement(line).name) for line in lines} - COPIED_BY_AMD
-    is_private = index and any(map(TorchIndex(index, patience).files, sorted(names)))  # no stranger may stand in
+    # A name that the torch index knows may be a private package, for which no stranger's may stand in.
+    is_private = index and any(map(TorchIndex(index, patience).files, sorted(names)))
     from_amd = [name for name in (*pins, *names) if index and only_from_torch_index(name)]
     held = [str(pin) for name, (pin, _) in pins.items() if name not in from_amd]
     uv = UvPip({REQUIREMENTS: lines, PINS: held, EXCLUDED: [*from_amd, *ours, "torch"]}, patience)

@@ -42,7 +42,7 @@ class Selection:
         return self.matches(cell) and (not self.projects or project.name in self.projects)
 
     def cells(self, config: Config) -> list[Cell]:
-        """Excluded ones too. An axis left open takes the configured matrix."""
+        """The selected cells, excluded ones too. An axis left open takes the configured matrix."""
         branches = self.branches or config.matrix.torch
         families = self.families or [config.family_name(name) for name in config.matrix.families]
         pythons = self.pythons or config.matrix.pythons
@@ -67,7 +67,7 @@ def exclusion(
 
 
 def _depends_on(config: Config, cell: Cell, index_url: str) -> bool:
-    """The stable indexes count only where the branch asks for them first."""
+    """Whether the cell's torch can come only from there. The stable indexes count only if they come first."""
     first, *fallbacks = config.indexes_of(cell.torch)
     urls = {first.url, *(index.url for index in fallbacks if index not in config.stable_indexes)}
     return urls == {index_url} and configured_source(config).covers_matrix
@@ -77,10 +77,10 @@ def buildable(config: Config, cells: Sequence[Cell], *projects: str) -> list[Cel
     """The cells in which one of the projects is built. Nothing to do is an error."""
     builder = torch_builder(projects)  # the others stand on its torch
     names = [builder.name] if builder else projects or [DEFAULT_PROJECT.name]
-    excluded = {cell: [exclusion(config, cell, name) for name in names] for cell in cells}
-    reasons = {cell: found[0] if all(found) else None for cell, found in excluded.items()}
-    if wanted := [cell for cell, reason in reasons.items() if reason is None]:
+    wanted = [cell for cell in dict.fromkeys(cells) if not all(exclusion(config, cell, name) for name in names)]
+    if wanted:
         return wanted
+    reasons = {cell: exclusion(config, cell, names[0]) for cell in cells}
     why = "".join(f"\n  {cell.name}: {reason}" for cell, reason in reasons.items())
     raise UsageError(f"No cell is selected.{why}", "`invoke matrix` lists the cells.")
 

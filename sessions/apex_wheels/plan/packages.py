@@ -30,7 +30,7 @@ def only_from_torch_index(name: str) -> bool:
 
 
 def best_file(files: Iterable[IndexFile], python: str) -> IndexFile | None:
-    """The one that an installer on this machine would take for that Python. An sdist is the last resort."""
+    """The file that an installer on this machine would take for that Python. An sdist is the last resort."""
     ranks = _tag_ranks(python)
     suited = [file for file in files if not file.tags or not ranks.keys().isdisjoint(file.tags)]
 
@@ -48,12 +48,14 @@ class Lacking(NotReady):
         self.chip = chip  # the GPU whose code is missing, if that is the trouble
 
 
-class SaysNothing(Lacking):
+class NoRequirements(Lacking):
     """An sdist's metadata has no requirements, though it surely has some."""
 
 
 @dataclass
-class Needs:
+class IndexNeeds:
+    """All that some requirements lead to."""
+
     files: dict[str, IndexFile] = field(default_factory=dict)  # of the torch index, by project
     general: set[str] = field(default_factory=set)  # requirements that any index may meet
     size: int = 0  # of the files, roughly: each is taken to be as large for one Python as for another
@@ -65,7 +67,7 @@ class TorchIndex(SimpleIndex):
         self._known = Memo()
 
     def versions(self, project: str) -> dict[Version, list[IndexFile]]:
-        """The newest first."""
+        """The files of each version, with the newest version first."""
 
         def group() -> dict[Version, list[IndexFile]]:
             found = defaultdict(list)
@@ -75,9 +77,10 @@ class TorchIndex(SimpleIndex):
 
         return self._known(("versions", project), group)
 
-    def needs(self, requirements: Sequence[str], python: str) -> Needs:
+    def needs(self, requirements: Sequence[str], python: str) -> IndexNeeds:
         """AMD's packages require each other's exact versions, so there is nothing to solve, only links to follow."""
-        needs, seen = Needs(), set()
+        needs = IndexNeeds()
+        seen = set()
         pending = [parse_requirement(line) for line in reversed(requirements)]
         while pending:
             wanted = pending.pop()
@@ -87,7 +90,7 @@ class TorchIndex(SimpleIndex):
                 continue
             if name not in needs.files:
                 needs.files[name] = self._find(wanted, python)
-                needs.size += self._describe(name, needs.files[name])[1]
+                needs.size += self._requirements_and_size(name, needs.files[name])[1]
             file = needs.files[name]
             if not wanted.specifier.contains(file.version, prereleases=True):
                 raise Lacking(f"{wanted} is required together with {name} {file.version}")
@@ -106,23 +109,22 @@ class TorchIndex(SimpleIndex):
     def _find(self, wanted: Requirement, python: str) -> IndexFile:
         name = canonicalize_name(wanted.name)
         offered = self.versions(name)
-        named = (
-            Version(each.version) for each in wanted.specifier if each.operator == "==" and "*" not in each.version
-        )
-        exact = next(named, None)
+        exact_pins = [each.version for each in wanted.specifier if each.operator == "==" and "*" not in each.version]
+        exact = Version(exact_pins[0]) if exact_pins else None
         if exact and exact in offered:
             versions = [exact]
         else:
             versions = [version for version in offered if wanted.specifier.contains(version, prereleases=True)]
         for version in versions:
-            if (file := best_file(offered[version], python)) and (exact or not file.yanked):
+            file = best_file(offered[version], python)
+            if file and (exact or not file.yanked):
                 return file
         what = f"{name} {exact or wanted.specifier}".strip()
         cause = f"{what} has no wheel for Python {python}" if versions else f"{what} is missing"
         raise Lacking(cause, name.partition("amd-torch-device-")[2] or None)
 
-    def _describe(self, name: str, file: IndexFile) -> tuple[list[Requirement], int]:
-        """Its requirements and size. As uv does, this takes one wheel of a version to speak for the others."""
+    def _requirements_and_size(self, name: str, file: IndexFile) -> tuple[list[Requirement], int]:
+        """As uv does, this takes one wheel of a version to speak for the others."""
 
         def read() -> tuple[list[Requirement], int]:
             try:
@@ -135,9 +137,9 @@ class TorchIndex(SimpleIndex):
 
     def _requirements(self, name: str, file: IndexFile, python: str, extra: str) -> list[Requirement]:
         def select() -> list[Requirement]:
-            listed = self._describe(name, file)[0]
+            listed = self._requirements_and_size(name, file)[0]
             if not (file.tags or listed):
-                raise SaysNothing(f"{file.filename} does not say what it requires")
+                raise NoRequirements(f"{file.filename} does not say what it requires")
             markers = " ".join(str(each.marker) for each in listed)
             # A torch without any such extra holds the code of every GPU itself.
             if extra.startswith("device-") and '"device-' in markers and f'"{extra}"' not in markers:
@@ -161,7 +163,7 @@ def requirements_in(metadata: bytes, origin: str) -> list[Requirement]:
 
 
 def applying(requirements: Iterable[Requirement], python: str, extra: str = "", but: Collection[str] = ()) -> list[str]:
-    """Those whose markers hold for this Python, as lines without markers. `but` names projects to leave out."""
+    """The requirements that hold for this Python, as lines without markers. `but` names projects to leave out."""
     facts = {"python_version": ".".join(python.split(".")[:2]), "python_full_version": python, "extra": extra}
     return [
         str(each).removesuffix(f"; {each.marker}").strip()

@@ -21,17 +21,17 @@ class RuntimeRequirements:
 
 def runtime_requirements(files: ProjectFiles, distribution: str, requirements_file: str | None) -> RuntimeRequirements:
     """What cannot be understood is left for the build to complain of."""
-    dynamic = files.lookup("tool", "setuptools", "dynamic", "dependencies", "file")
-    named = [dynamic] if isinstance(dynamic, str) else dynamic if isinstance(dynamic, list) else []
     in_cfg = files.setup_cfg.get("options", "install_requires", fallback="").strip()
-    named += in_cfg.removeprefix("file:").split(",") if in_cfg.startswith("file:") else []
-    in_script = files.script.argument("install_requires")
     stated = [
         *_lines_in(files.lookup("project", "dependencies")),
-        *_lines_in(in_script),
+        *_lines_in(files.script.argument("install_requires")),
         *_lines_in(in_cfg),
-        *(line for name in filter(None, [requirements_file, *named]) for line in _lines_in(files.text(name.strip()))),
     ]
+    file_names = [requirements_file, *_lines_in(files.lookup("tool", "setuptools", "dynamic", "dependencies", "file"))]
+    if in_cfg.startswith("file:"):
+        file_names += in_cfg.removeprefix("file:").split(",")
+    for name in filter(None, file_names):
+        stated += _lines_in(files.text(name.strip()))
     if stated or not files.script.computes("install_requires"):
         return RuntimeRequirements(_parsed(stated))
     return RuntimeRequirements(_parsed(_likely_lines(files, distribution)), certain=False)

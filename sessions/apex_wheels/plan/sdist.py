@@ -1,22 +1,13 @@
 """An sdist as a source. Its files become one commit in the cache, the same on every machine."""
 
-import lzma
 import re
-import shutil
-import tarfile
 import tempfile
-import zipfile
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from pathlib import Path
 
 from packaging.utils import parse_sdist_filename
 
 from apex_wheels.records.lock import Source
+from apex_wheels.system import archives, web
 from apex_wheels.system.errors import StageFailed, UpstreamError, UsageError
 from apex_wheels.system.git import git
 from apex_wheels.system.git_cache import GitCache, Repository, kept_ref
@@ -28,14 +19,6 @@ ON_INDEX = "index:"  # and then a file's name. Each machine takes it from its ow
 MAX_BYTES = 4 * 2**30  # packed or unpacked
 MAX_FILES = 200_000
 _NO_CONVERSIONS = b"* -text -filter -ident -working-tree-encoding\n"
-
-
-@dataclass(frozen=True)
-class _Member:
-    name: str
-    content: IO[bytes] | str  # or where a link leads
-    size: int = 0
-    mode: int = 0
 
 
 def is_sdist(address: str) -> bool:
@@ -62,33 +45,35 @@ def import_sdist(repository: Repository, sha256: str | None) -> tuple[str, str]:
                 )
             sha256 = found
             if not repository.holds(sha256):
-                _commit(repository, _unpack(file, Path(scratch, "files"), repository.url), sha256)
+                root = _unpack(file, Path(scratch, "files"), repository.url)
+                _commit(repository, root, sha256)
     return git(repository.path, "rev-parse", kept_ref(sha256)), sha256
 
 
 def _obtain(repository: Repository, download: Path) -> Path:
+    """The sdist as a file on this machine. One from the web is written to `download`."""
     address = repository.url
     if address.startswith(ON_INDEX):
         address = _address_on_index(address.removeprefix(ON_INDEX), repository.cache.patience_seconds)
     if not address.lower().startswith(("http://", "https://")):
-        path = Path(url2pathname(urlsplit(address).path) if address.startswith("file:") else address)
+        path = web.local_path(address) or Path(address)
         if not path.is_file():
             raise UsageError(f"There is no sdist at {path}.", "Give its path or its http(s) address.")
         return path
-    import requests
-
-    url, patience = repository.cache.with_credentials(address), repository.cache.patience_seconds
-    headers = {"Accept-Encoding": "identity"}
-    try:
-        with requests.get(url, headers=headers, timeout=patience, stream=True, verify=certificates()) as response:
-            response.raise_for_status()
-            response.raw.headers.pop("Content-Encoding", None)  # some servers say this of every .tar.gz
-            with download.open("wb") as stream:
-                for block in response.iter_content(2**20):
-                    stream.write(block)
-                    _check_size(address, stream.tell())
-    except requests.RequestException as error:
-        raise UpstreamError(f"Cannot download {address}:\n{error}", "Check the address and the network.") from None
+    with web.get(
+        repository.cache.with_credentials(address),
+        "Check the address and the network.",
+        headers={"Accept-Encoding": "identity"},
+        timeout=repository.cache.patience_seconds,
+        verify=certificates(),
+    ) as response:
+        response.raise_for_status()
+        response.raw.headers.pop("Content-Encoding", None)  # some servers say this of every .tar.gz
+        with download.open("wb") as stream:
+            for block in web.blocks(response):
+                stream.write(block)
+                if stream.tell() > MAX_BYTES:
+                    raise UsageError(f"{address} is over the limit of {MAX_BYTES:,} bytes for an sdist.")
     return download
 
 
@@ -100,49 +85,13 @@ def _address_on_index(filename: str, patience_seconds: int) -> str:
 
 
 def _unpack(file: Path, folder: Path, address: str) -> Path:
-    """Returns the project's root. tarfile's own filters need Python 3.11.4, which Debian 12 lacks."""
-    folder.mkdir()
-    total = 0
+    """Returns the project's root."""
     try:
-        for count, member in enumerate(_members(file), 1):
-            _check_size(address, total := total + member.size, count)
-            path = folder / member.name
-            if not path.resolve().is_relative_to(folder.resolve()):
-                raise UsageError(f"{address} holds {member.name!r}, which leads out of the archive.")
-            if ".git" in PurePosixPath(member.name).parts:
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(member.content, str):
-                path.symlink_to(member.content)
-            else:
-                with path.open("wb") as stream:
-                    shutil.copyfileobj(member.content, stream)
-                path.chmod(0o755 if member.mode & 0o100 else 0o644)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, KeyError):
-        raise UsageError(f"{address} is not a whole tar or zip archive.", "Download it again.") from None
+        archives.unpack(file, folder, MAX_BYTES, MAX_FILES)
+    except archives.BadArchive as error:
+        raise UsageError(f"{address} {error}.", "Check that it is the right file, or download it again.") from None
     tops = [path for path in folder.iterdir() if path.name != "__MACOSX" and not path.name.startswith("._")]
     return tops[0] if len(tops) == 1 and tops[0].is_dir() and not tops[0].is_symlink() else folder
-
-
-def _members(file: Path) -> Iterator[_Member]:
-    if tarfile.is_tarfile(file):
-        with tarfile.open(file) as tar:
-            for entry in tar:
-                if entry.issym():
-                    yield _Member(entry.name, entry.linkname)
-                elif content := tar.extractfile(entry):
-                    size = tar.getmember(entry.linkname).size if entry.islnk() else entry.size
-                    yield _Member(entry.name, content, size, entry.mode)
-        return
-    with zipfile.ZipFile(file) as archive:
-        for info in archive.infolist():
-            if not info.is_dir():
-                yield _Member(info.filename, archive.open(info), info.file_size, info.external_attr >> 16)
-
-
-def _check_size(address: str, size: int, files: int = 0) -> None:
-    if size > MAX_BYTES or files > MAX_FILES:
-        raise UsageError(f"{address} is over the limit for an sdist: {MAX_BYTES >> 30} GiB and {MAX_FILES:,} files.")
 
 
 def _commit(repository: Repository, root: Path, sha256: str) -> None:

@@ -18,7 +18,7 @@ from apex_wheels.records.lock import Patch, Source
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.records.tree_state import TreeState
 from apex_wheels.system.errors import StageFailed, UsageError
-from apex_wheels.system.model import Model, describe, read_toml
+from apex_wheels.system.model import Model, list_mistakes, read_toml
 from apex_wheels.system.workspace import PACKAGE
 
 MAX_PATCH_BYTES = 8 * 2**20
@@ -59,7 +59,7 @@ def series_folder(home: Path, series: str) -> Path | None:
 
 
 def patches_for(home: Path, project: str, recipe: Recipe, branch: str, source: Source) -> tuple[Patch, ...]:
-    """Those that the source still lacks. A tree from `invoke patch` has some as commits already."""
+    """The patches that the source still lacks. A tree from `invoke patch` has some as commits already."""
     patches = read_patches(home, project, recipe, branch)
     state = TreeState.of(Path(source.repo)) if source.chosen_by == "folder" else None
     if state is None or state.patches is None:
@@ -88,7 +88,7 @@ def read_patches(home: Path, project: str, recipe: Recipe, branch: str) -> tuple
             _refuse_hiding(folder, _packaged_patches() / series)
             for path in files:
                 name = path.relative_to(folder).as_posix()
-                content = base64.b64encode(_as_git_wrote_it(path)).decode()
+                content = base64.b64encode(_read_patch(path)).decode()
                 patches.append(Patch(series=series, name=name, content=content, only_for=only_for))
         elif series in recipe.series:
             raise UsageError(f"There is no patch series {series!r} in {own_patches(home)} or in apex-wheels.")
@@ -127,13 +127,13 @@ def mark_as_optional(folder: Path) -> None:
 
 
 def _is_optional(folder: Path) -> bool:
-    """A series for one source tree is, unless it seems meant for a branch."""
+    """A series for one source tree is optional too, unless its name seems meant for a branch."""
     settings = read_series_file(folder)
     return settings.optional or bool(settings.only_for and not re.search(r"\d\.\d|nightly", folder.name))
 
 
 def _folders_in(root: Path) -> list[Path]:
-    """With the root itself, and through links. Hidden ones are left out."""
+    """The root and the folders below it, through links too. Hidden ones are left out."""
     found, seen = [], set()
     for folder, names, _ in os.walk(root, followlinks=True):
         is_new = Path(folder).resolve() not in seen
@@ -144,7 +144,7 @@ def _folders_in(root: Path) -> list[Path]:
 
 
 def _all_patches_in(root: Path) -> list[Path]:
-    """Whatever it is called: a browser saves `x.patch.txt`, and a mail program `x.eml`. Backups are left alone."""
+    """Patches of any name, such as a browser's `x.patch.txt` or a mail program's `x.eml`, but no backups."""
 
     def is_patch(path: Path) -> bool:
         if path.is_dir() or any(fnmatchcase(path.name, pattern) for pattern in _NO_PATCHES):
@@ -170,7 +170,8 @@ def patch_order(name: str) -> tuple[float, str]:
     return (int(number[0]) if number else float("inf"), name)
 
 
-def _as_git_wrote_it(path: Path) -> bytes:
+def _read_patch(path: Path) -> bytes:
+    """Undo what an editor did to the file, and refuse a patch that git would apply wrongly."""
     if path.stat().st_size > MAX_PATCH_BYTES:
         raise UsageError(f"{path} is larger than the limit of {MAX_PATCH_BYTES:,} bytes.", "Split the patch.")
     data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
@@ -207,4 +208,4 @@ def read_series_file(folder: Path) -> SeriesSettings:
     try:
         return SeriesSettings.model_validate(read_toml(path) if path.exists() else {})
     except ValidationError as error:
-        raise UsageError(f"{path} is not valid:\n{describe(error)}", "patches/README.md describes it.") from None
+        raise UsageError(f"{path} is not valid:\n{list_mistakes(error)}", "patches/README.md describes it.") from None

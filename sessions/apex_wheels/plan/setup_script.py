@@ -44,7 +44,7 @@ class SetupScript:
         return set(_strings(self._module))
 
     def strings_beside(self, name: str) -> list[str]:
-        """Those in each call that is given this name, as in `CUDAExtension("name", ["a.cu"])`."""
+        """The strings in each call that is given this name, as in `CUDAExtension("name", ["a.cu"])`."""
         found: list[str] = []
         for call in (node for node in self._nodes if isinstance(node, ast.Call)):
             arguments = (*call.args, *(keyword.value for keyword in call.keywords))
@@ -82,13 +82,18 @@ class SetupScript:
         if isinstance(node, ast.IfExp):  # the first is the usual case
             return self._value(node.body)
         if isinstance(node, ast.Name):
-            stores = [each for each in self._nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
-            if [store.id for store in stores].count(node.id) == 1:
-                for each in self._nodes:
-                    match each:
-                        case ast.Assign(targets=[ast.Name(id=name)]) if name == node.id:
-                            return self._value(each.value)
+            return self._value(self._only_value_of(node.id))
         return ast.literal_eval(node)
+
+    def _only_value_of(self, variable: str) -> ast.expr:
+        """What a variable is assigned. Like `literal_eval`, it raises ValueError if only running would tell."""
+        stores = [node.id for node in self._nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+        if stores.count(variable) == 1:
+            for node in self._nodes:
+                match node:
+                    case ast.Assign(targets=[ast.Name(id=name)]) if name == variable:
+                        return node.value
+        raise ValueError(variable)
 
 
 def _strings(node: ast.AST) -> Iterator[str]:

@@ -44,7 +44,7 @@ def missing_from(
 
 
 def _own_recipes(config: Config) -> list[str]:
-    """Those of the user's settings. A packaged one counts only when it is listed, as its build may take hours."""
+    """The recipes of the user's settings. A packaged one, which may take hours, counts only when it is listed."""
     return [name for name in config.projects if name not in {project.name for project in PROJECTS}]
 
 

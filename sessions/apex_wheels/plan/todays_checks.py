@@ -8,12 +8,12 @@ from apex_wheels.system.model import read_toml
 
 
 def todays_checks(config: Config, manifest: Manifest) -> SmokeSpec:
-    """Those of the settings, and those that it was built with. A runner may have no settings, or fewer checks."""
+    """The checks of the settings, and those that it was built with, since a runner's settings may have fewer."""
     built, recipe = manifest.recipe.smoke, config.projects.get(manifest.project)
     if recipe is None:
         return built
     today = recipe.smoke
-    if today == _packaged(manifest.project):  # the builder's settings lay over it, so only a new check is news
+    if today == _packaged(manifest.project):  # the builder's settings overrode these, so only a new check is added
         return built.changed(checks=today.checks | built.checks)
     return today.changed(
         imports=tuple(dict.fromkeys([*today.imports, *built.imports])),

@@ -1,1 +1,1 @@
-"""The stored formats, and `result.py`, the one reader of a result folder."""
+"""The stored formats, those of earlier releases too, and the one rule for a verdict."""

@@ -51,7 +51,8 @@ class Fact(Model):
 
     @classmethod
     def of_test(cls, record: SmokeRecord, run_started: datetime | None = None, after: Iterable[str] = ()) -> "Fact":
-        public, passed = public_smoke(record), record.outcome == "passed"
+        public = public_smoke(record)
+        passed = record.outcome == "passed"
         # A launcher that never started the test, or only slowed it down, has not shown a fault that needs it.
         found_fault = record.failure == "launcher failed" or (record.checks and record.failure != "timed out")
         launcher = record.under if passed or found_fault else None
@@ -97,7 +98,7 @@ class Fact(Model):
         return self.arch and self.arch.partition(":")[0]
 
     def follows(self, other: "Fact") -> bool:
-        """Two machines that test one build at the same time know nothing of each other, whatever their clocks say."""
+        """Whether this test is known to have come later. For two tests of one build, clocks prove nothing."""
         return other.id in self.after or (self.run_started is not None and self.run_started > other.at)
 
     def answers(self, failure: "Fact") -> bool:
@@ -164,7 +165,7 @@ def judge(
     verdict = Verdict(outcome="not tested", reason=NOT_RUN)
     for fact in sorted(facts, key=lambda fact: fact.number):
         if not fact.is_test and fact.staging == staging:
-            verdict = _after(verdict, fact)
+            verdict = _with_index_fact(verdict, fact)
     if failures := standing_failures(facts):
         worst = max(failures, key=lambda failure: (failure.deep, failure.at))
         return verdict.changed(outcome="failed", reason=worst.reason, decided_by=worst)
@@ -191,14 +192,16 @@ def is_withheld(facts: Sequence[Fact]) -> bool:
 
 
 def standing_failures(facts: Sequence[Fact]) -> list[Fact]:
-    """Those of one wheel that no pass has lifted."""
+    """The failures of one wheel that no pass has lifted."""
     passes = [fact for fact in facts if fact.kind == "passed"]
 
     def is_lifted(failure: Fact) -> bool:
         answers = [fact for fact in passes if fact.answers(failure)]
         if not failure.launcher:
             return bool(answers)
-        return any(not plain.launcher and plain.follows(clean) for plain in passes for clean in answers)
+        # A failure under a launcher needs a pass under that launcher, and then one without it.
+        plain_passes = [fact for fact in passes if not fact.launcher]
+        return any(plain.follows(answer) for plain in plain_passes for answer in answers)
 
     return [fact for fact in facts if fact.kind == "failed" and not is_lifted(fact)]
 
@@ -209,7 +212,7 @@ def launcher_digest(command: str) -> str:
     return fingerprint(*words)
 
 
-def _after(verdict: Verdict, fact: Fact) -> Verdict:
+def _with_index_fact(verdict: Verdict, fact: Fact) -> Verdict:
     match fact.kind:
         case "published":
             turn = -1 if fact.stays_behind else fact.number
@@ -230,13 +233,14 @@ def _parts(record: SmokeRecord) -> tuple[str, ...]:
 
     if record.outcome == "passed":
         parts = [*asked, *(part_of(check) for check in record.checks if check.outcome != "skipped")]
-    else:  # after a crash, nobody knows which part was to blame
-        parts = [part_of(check) for check in record.checks if check.outcome == "failed" and check.blocking] or [*asked]
+    else:
+        failed = [part_of(check) for check in record.checks if check.outcome == "failed" and check.blocking]
+        parts = failed or list(asked)  # after a crash, nobody knows which part was to blame
     return tuple(sorted(set(parts)))
 
 
 def _unpassed(record: SmokeRecord) -> tuple[str, ...]:
-    """A machine with one GPU, or with less free memory, passes a group without running all of its checks."""
+    """The checks that failed, or that a pass skipped, as it may with one GPU or with little free memory."""
     skipped = [check.title for check in record.checks if check.outcome == "skipped"]
     titles = skipped if record.outcome == "passed" else record.failed_checks
     return tuple(sorted({fingerprint(title)[:8] for title in titles}))

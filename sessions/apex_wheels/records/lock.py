@@ -102,9 +102,8 @@ class Packages(Model):
     multi_arch: bool = False  # device code comes in `device-gfxNNN` extras
     tools: tuple[str, ...] = ()  # of every build environment; a recipe's `requires` adds to them
     pins: tuple[str, ...] = ()  # requirement lines with exact versions, and hashes where the index gives them
-    first_hashes: dict[str, str] = Field(
-        default_factory=dict
-    )  # of the others, by project, as the build downloaded them
+    # By project: the hash of each file that the index gives none for, as the build downloaded it.
+    first_hashes: dict[str, str] = Field(default_factory=dict)
     links: dict[str, Url] = Field(default_factory=dict)  # of the files on `index`, by project, unless they are signed
     download_bytes: int | None = None  # about what comes from the index
     note: str = ""  # why this is not the newest version, or not from the first index
@@ -173,7 +172,7 @@ class Lock(Stored):
         return self.entry(cell).left_out.get(project)
 
     def projects_of(self, cell: Cell) -> tuple[str, ...]:
-        """Those that the cell is to build, each after the ones that it needs."""
+        """The projects that the cell is to build, each after the ones that it needs."""
         needs = self.sources_of(cell).needs
         order: list[str] = []
 

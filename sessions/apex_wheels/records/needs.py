@@ -1,9 +1,6 @@
 """Which of a run's other projects, its siblings, a wheel needs. Only those can hold it back."""
 
-import re
-import zipfile
 from collections.abc import Iterable
-from pathlib import Path
 
 from packaging.metadata import parse_email
 from packaging.requirements import InvalidRequirement, Requirement
@@ -11,14 +8,10 @@ from packaging.utils import canonicalize_name
 
 from apex_wheels.projects import torch_builder
 from apex_wheels.records.manifest import Manifest
+from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import StageFailed
 
-
-def metadata_in(wheel: Path) -> bytes:
-    """Of a wheel that passed the audit."""
-    with zipfile.ZipFile(wheel) as archive:
-        names = [name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
-        return archive.read(names[0])
+metadata_in = metadata_of_wheel
 
 
 def requirements_of(manifest: Manifest, metadata: bytes) -> tuple[str, ...]:
@@ -55,7 +48,7 @@ def sibling_distributions(manifest: Manifest, metadata: bytes) -> tuple[str, ...
 
 
 def _applying(lines: Iterable[str], manifest: Manifest) -> list[Requirement]:
-    """Those that hold in the wheel's Python when no extra is asked for, with canonical names."""
+    """The requirements that hold in the wheel's Python when no extra is asked for, with canonical names."""
     full_version = manifest.versions.python if manifest.versions else manifest.python
     facts = {"python_version": manifest.python, "python_full_version": full_version, "extra": ""}
     try:

@@ -21,8 +21,11 @@ Place = tuple[str, ...]  # the keys that lead to a text; a list adds none
 
 def _places(table: dict[str, str]) -> frozenset[Place]:
     """`table` has the keys below each parent. A `*` stands for any one key."""
-    paths = (f"{parent}.{key}".strip(".") for parent, keys in table.items() for key in keys.split())
-    return frozenset(tuple(path.split(".")) for path in paths)
+    places = set()
+    for parent, keys in table.items():
+        above = parent.split(".") if parent else []
+        places |= {(*above, *key.split(".")) for key in keys.split()}
+    return frozenset(places)
 
 
 _SOURCE = "commit branch tag tag_commit chosen_by tree sha256 version"
@@ -113,7 +116,9 @@ def _public_reason(record: SmokeRecord) -> str:
     if record.outcome == "passed":
         return ""
     named = record.failed_checks[:_FAILED_CHECKS_NAMED]
-    return f"failed {'; '.join(named)}" if named else record.failure or record.outcome
+    if named:
+        return f"failed {'; '.join(named)}"
+    return record.failure or record.outcome
 
 
 def _public(value: Any, place: Place, needed: frozenset[Place]) -> Any:
@@ -139,10 +144,11 @@ def _public_text(text: str, place: Place) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _is_among(place: Place, patterns: frozenset[Place]) -> bool:
-    of_its_depth = (pattern for pattern in patterns if len(pattern) == len(place))
-    return any(
-        all(wanted in ("*", key) for wanted, key in zip(pattern, place, strict=True)) for pattern in of_its_depth
-    )
+    return any(_matches(place, pattern) for pattern in patterns if len(pattern) == len(place))
+
+
+def _matches(place: Place, pattern: Place) -> bool:
+    return all(wanted in ("*", key) for wanted, key in zip(pattern, place, strict=True))
 
 
 @functools.cache

@@ -109,6 +109,5 @@ class Recipe(Model):
 
 def build_order(names: Iterable[str], recipes: Mapping[str, Recipe]) -> tuple[str, ...]:
     """torch first, since the others are built against it. However the names were typed, the order is the same."""
-    return tuple(
-        sorted(set(names), key=lambda name: (not project_named(name).provides_torch, list(recipes).index(name)))
-    )
+    known = list(recipes)
+    return tuple(sorted(set(names), key=lambda name: (not project_named(name).provides_torch, known.index(name))))

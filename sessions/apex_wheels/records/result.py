@@ -3,7 +3,7 @@
 Only the contents of files count, never their times, so a copy of a folder says what the original does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -12,11 +12,12 @@ from apex_wheels.projects import DEFAULT_PROJECT, Project, project_named
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.facts import Fact, Verdict, judge
 from apex_wheels.records.lock import Lock
-from apex_wheels.records.manifest import MANIFEST_NAME, Manifest
-from apex_wheels.records.needs import metadata_in, projects_needed
+from apex_wheels.records.manifest import MANIFEST_NAME, Manifest, StageName
+from apex_wheels.records.needs import projects_needed
 from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.records.smoke_spec import SmokeSpec
 from apex_wheels.records.verdicts import Verdicts
+from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import UpstreamError, UsageError
 from apex_wheels.system.workspace import Workspace, fingerprint, sha256_of
 
@@ -38,7 +39,7 @@ class Result:
     wheel: Path | None = None  # audited, and still the same bytes
     smoke: SmokeRecord | None = None  # the record of that wheel that decided the outcome
     tests: dict[Fact, SmokeRecord] = field(default_factory=dict)  # all passes and failures of that wheel
-    passes: tuple[Fact, ...] = ()  # those that count, and those under a launcher
+    passes: tuple[Fact, ...] = ()  # those that count today, and those under a launcher, which may lift a failure
     verdict: Verdict | None = None
     broken_set: str = ""  # why it no longer belongs with a wheel that it was built with, and needs
 
@@ -49,8 +50,8 @@ class Result:
     @property
     def remedy(self) -> str:
         """What lifts the failure that stands. Empty if none does."""
-        failure = self.verdict.decided_by if self.verdict and self.rejected_by_gpu else None
-        return failure.remedy if failure else ""
+        deciding = self.verdict and self.verdict.decided_by
+        return deciding.remedy if deciding and self.rejected_by_gpu else ""
 
     @property
     def title(self) -> str:
@@ -64,7 +65,8 @@ class Result:
     def summary(self) -> str:
         """Such as "compile failed: ..."."""
         ending = {"running": "is still running", "interrupted": "was interrupted"}.get(self.outcome, "failed")
-        return ": ".join(filter(None, (self.stage and f"{self.stage} {ending}", self.detail)))
+        heading = f"{self.stage} {ending}" if self.stage else ""
+        return ": ".join(filter(None, (heading, self.detail)))
 
     @property
     def exists(self) -> bool:
@@ -73,7 +75,7 @@ class Result:
 
     @property
     def sha256(self) -> str:
-        """Of the wheel; empty if there is none."""
+        """The wheel's digest. Empty if there is no wheel."""
         return self.manifest.wheel.sha256 if self.wheel and self.manifest and self.manifest.wheel else ""
 
     @property
@@ -82,10 +84,13 @@ class Result:
 
     @property
     def log(self) -> Path | None:
-        logs = {str(name): stage.log for name, stage in self.manifest.stages.items()} if self.manifest else {}
-        return self.folder / log if (log := logs.get(self.stage)) else None
+        """The log of the stage that decided the outcome."""
+        stages = self.manifest.stages if self.manifest else {}
+        logs = [stage.log for name, stage in stages.items() if name == self.stage and stage.log]
+        return self.folder / logs[0] if logs else None
 
     def ending(self, outcome: Outcome, stage: str, detail: str) -> "Result":
+        """A copy with another outcome."""
         return replace(self, outcome=outcome, stage=stage, detail=detail)
 
     def failing(self, stage: str, detail: str, exit_code: int = 1) -> "Result":
@@ -93,42 +98,44 @@ class Result:
         return replace(self.ending(outcome, stage, detail), exit_code=exit_code)
 
     def judged(self, checks: SmokeSpec) -> "Result":
-        """With the verdict on its `tests`. A pass counts if it ran these checks, on a GPU of the wheel's family."""
-        assert self.manifest
-        asked, chips = checks.asked(self.project.checks), self.manifest.family.reported_chips
-
-        def why_void(fact: Fact) -> str:
-            record = self.tests[fact]
-            if record.under:
-                return f"it has passed only under `{record.under}`"
-            if fact.chip not in chips:
-                return f"its smoke record names no GPU of {self.cell.gfx}"
-            unanswered = record.unanswered(asked)
-            return (
-                f"its last pass did not run these checks as they are now: {', '.join(unanswered)}" if unanswered else ""
-            )
-
-        verdict = judge(list(self.tests), counts=lambda fact: not why_void(fact))
+        """A copy with the verdict on its `tests`, for a wheel that must pass these checks."""
+        asked = checks.asked(self.project.checks)
         passes = sorted((fact for fact in self.tests if fact.kind == "passed"), key=lambda fact: fact.at)
-        result = replace(
-            self, verdict=verdict, passes=tuple(each for each in passes if each.launcher or not why_void(each))
-        )
-        if verdict.decided_by is None and passes:
-            return replace(result, smoke=None).ending("not tested", "audit", why_void(passes[-1]))
-        if verdict.decided_by is None:
-            return result
-        result = replace(result, smoke=self.tests[verdict.decided_by])
-        if verdict.outcome == "failed":
-            return result.failing("smoke", self.tests[verdict.decided_by].reason)
-        return result.ending("passed", "smoke", f"on {verdict.decided_by.gpu}{verdict.reservations}")
+        objections = {fact: self._objection_to(fact, asked) for fact in passes}
+        verdict = judge(list(self.tests), counts=lambda fact: not objections[fact])
+        useful_passes = tuple(fact for fact in passes if fact.launcher or not objections[fact])
+        result = replace(self, verdict=verdict, passes=useful_passes)
+        if verdict.decided_by:
+            record = self.tests[verdict.decided_by]
+            result = replace(result, smoke=record)
+            if verdict.outcome == "failed":
+                return result.failing("smoke", record.reason)
+            return result.ending("passed", "smoke", f"on {verdict.decided_by.gpu}{verdict.reservations}")
+        if passes:  # but none of them counts
+            return replace(result, smoke=None).ending("not tested", "audit", objections[passes[-1]])
+        return result
 
     def asked_for(self, checks: SmokeSpec) -> "Result":
-        """The settings may have gained a check since the wheel was built and tested."""
+        """Judge a pass again, since the settings may have gained a check after the wheel was tested."""
         return self.judged(checks) if self.outcome == "passed" else self
+
+    def _objection_to(self, passed: Fact, asked: Mapping[str, str]) -> str:
+        """Why a pass does not count. Empty if it ran all that is asked, on a real GPU of the wheel's family."""
+        assert self.manifest
+        record = self.tests[passed]
+        if record.under:
+            return f"it has passed only under `{record.under}`"
+        if passed.chip not in self.manifest.family.reported_chips:
+            return f"its smoke record names no GPU of {self.cell.gfx}"
+        if unanswered := record.unanswered(asked):
+            return f"its last pass did not run these checks as they are now: {', '.join(unanswered)}"
+        return ""
 
 
 @dataclass(frozen=True)
 class ResultFolder:
+    """The folder below `dist/` for one project in one cell."""
+
     workspace: Workspace
     cell: Cell
     project: Project
@@ -153,8 +160,9 @@ class ResultFolder:
         except UsageError as error:
             return result.failing("", error.cause)
         if manifest and (plan is None or _belongs_to(manifest, plan, replayed)):
-            return self._judge_build(replace(result, manifest=manifest), manifest)
-        if plan and (problem := plan.problem_of(self.cell, self.project.name)):
+            return self._after_build(replace(result, manifest=manifest), manifest)
+        problem = plan.problem_of(self.cell, self.project.name) if plan else None
+        if problem:
             return result.failing("lock", problem.cause, problem.exit_code)
         if self._busy:
             return result.ending("running", "", "it is being built")
@@ -168,11 +176,14 @@ class ResultFolder:
     def _busy(self) -> bool:
         return self.workspace.cell_is_busy(self.project.qualify(self.cell.name))
 
-    def _judge_build(self, result: Result, manifest: Manifest) -> Result:
-        if not manifest.stages and (own := manifest.projects.get(manifest.project)):
-            return result.failing("lock", f"{own.outcome}: {own.reason}")
+    def _after_build(self, result: Result, manifest: Manifest) -> Result:
+        """Follow the run as far as it got: through the lock, the audit and the test."""
+        never_started = None if manifest.stages else manifest.projects.get(manifest.project)
+        if never_started:
+            return result.failing("lock", f"{never_started.outcome}: {never_started.reason}")
         if not manifest.audited or manifest.wheel is None:
-            return self._stopped(result, manifest, next(reversed(manifest.stages), "lock"))
+            last_stage: StageName = next(reversed(manifest.stages), "lock")
+            return self._stopped_at(last_stage, result, manifest)
         wheel = self.path / manifest.wheel.name
         if not wheel.is_file():
             return result.failing("audit", f"{wheel} is missing")
@@ -180,28 +191,25 @@ class ResultFolder:
             return result.failing("audit", f"{wheel} was changed: its SHA-256 is not the one that was audited")
         result = replace(result, wheel=wheel)
         try:
-            return self._judge_test(result, manifest)
+            return self._after_test(result, manifest)
         except UsageError as error:
             return result.failing("smoke", error.cause)
 
-    def _judge_test(self, result: Result, manifest: Manifest) -> Result:
+    def _after_test(self, result: Result, manifest: Manifest) -> Result:
         verdicts = Verdicts(self.path)
-        latest, untested = verdicts.latest(), "it has no smoke record"
-        if latest and not _is_about(latest, manifest):
-            latest, untested = None, "its smoke record is of another wheel"
-        tests = verdicts.tests_of(result.sha256)
-        tests = {fact: record for fact, record in tests.items() if fact.kind == "failed" or _is_about(record, manifest)}
-        if latest and latest.outcome != "passed":
-            result, untested = replace(result, smoke=latest), latest.reason or "no GPU ran it"
-        result = replace(result, tests=tests).ending("not tested", "audit", untested).judged(manifest.recipe.smoke)
+        result = _as_untested(result, manifest, verdicts.latest())
+        # A failure of these bytes counts wherever it happened. A pass must be of this very wheel and cell.
+        all_tests = verdicts.tests_of(result.sha256).items()
+        tests = {fact: record for fact, record in all_tests if fact.kind == "failed" or _is_about(record, manifest)}
+        result = replace(result, tests=tests).judged(manifest.recipe.smoke)
         stage = manifest.stages.get("smoke")
         if not result.rejected_by_gpu and stage and stage.outcome in ("failed", "interrupted", "running"):
-            return self._stopped(result, manifest, "smoke")  # such as a wheel that did not even install
+            return self._stopped_at("smoke", result, manifest)  # such as a wheel that did not even install
         return result
 
-    def _stopped(self, result: Result, manifest: Manifest, name: str) -> Result:
+    def _stopped_at(self, name: StageName, result: Result, manifest: Manifest) -> Result:
         """The result of a run that got no further than this stage."""
-        stage = next((stage for key, stage in manifest.stages.items() if key == name), None)
+        stage = manifest.stages.get(name)
         if stage and stage.outcome == "failed":
             return result.failing(name, stage.detail, stage.exit_code or 1)
         if stage and stage.outcome == "interrupted":
@@ -211,6 +219,15 @@ class ResultFolder:
         return result.ending("interrupted", name, "it never finished: it was killed, or its machine was lost")
 
 
+def _as_untested(result: Result, manifest: Manifest, latest: SmokeRecord | None) -> Result:
+    """The result of an audited wheel until a pass or a failure is found. `smoke.json` may say why there is none."""
+    if latest and not _is_about(latest, manifest):
+        return result.ending("not tested", "audit", "its smoke record is of another wheel")
+    if latest and latest.outcome != "passed":
+        return replace(result, smoke=latest).ending("not tested", "audit", latest.reason or "no GPU ran it")
+    return result.ending("not tested", "audit", "it has no smoke record")
+
+
 def _is_about(record: SmokeRecord, manifest: Manifest) -> bool:
     wheel = manifest.wheel
     assert wheel is not None
@@ -218,6 +235,7 @@ def _is_about(record: SmokeRecord, manifest: Manifest) -> bool:
 
 
 def _belongs_to(manifest: Manifest, plan: Lock, replayed: bool) -> bool:
+    """Whether the manifest was written for this plan, and not by an earlier run."""
     if replayed:
         return manifest.lock.created >= plan.created and plan.agrees_with(manifest.lock, manifest.matrix_cell)
     return max(manifest.lock.created, manifest.started) >= plan.created  # an older lock may have been replayed since
@@ -235,26 +253,33 @@ def read_results(
     With `only_attempted`, a plan counts for a cell only once it has failed, differs from what was built, or its
     build has been started.
     """
-    plan = replayed or (Lock.read(workspace.last_lock) if workspace.last_lock.exists() else None)
+    plan = replayed
+    if plan is None and workspace.last_lock.exists():
+        plan = Lock.read(workspace.last_lock)
     planned = planned_folders(workspace, plan) if plan else []
     if only_attempted and plan and not replayed and workspace.unbuilt_mark.exists():
         planned = [folder for folder in planned if _is_outdated(folder, plan)]
-    in_plan = {(folder.cell, folder.project) for folder in planned}
+    plans = {(folder.cell, folder.project): plan for folder in planned}
+    others = [] if replayed else result_folders(workspace)
     results = [
-        folder.read(plan if (folder.cell, folder.project) in in_plan else None, replayed=bool(replayed))
-        for folder in dict.fromkeys([*planned, *([] if replayed else result_folders(workspace))])
+        folder.read(plans.get((folder.cell, folder.project)), replayed=bool(replayed))
+        for folder in dict.fromkeys([*planned, *others])
         if wanted(folder.cell, folder.project)
     ]
-    # A copy of a folder, made before its test, holds the same bytes.
-    rejected = {(each.cell, each.sha256): each for each in results if each.rejected_by_gpu}
-    results = [_sharing(each, rejected.get((each.cell, each.sha256))) for each in results]
-    return [replace(each, broken_set=_why_set_is_broken(each, results)) for each in results]
+    results = _with_failures_shared(results)
+    return [replace(result, broken_set=_why_set_is_broken(result, results)) for result in results]
 
 
-def _sharing(result: Result, rejected: Result | None) -> Result:
-    if rejected is None or result.manifest is None:
-        return result
-    return replace(result, tests=result.tests | rejected.tests).judged(result.manifest.recipe.smoke)
+def _with_failures_shared(results: list[Result]) -> list[Result]:
+    """A folder that was copied before its wheel failed holds the same bytes, so the failure counts there too."""
+    rejected = {(result.cell, result.sha256): result for result in results if result.rejected_by_gpu}
+    shared = []
+    for result in results:
+        same_bytes = rejected.get((result.cell, result.sha256))
+        if same_bytes and result.manifest:
+            result = replace(result, tests=result.tests | same_bytes.tests).judged(result.manifest.recipe.smoke)
+        shared.append(result)
+    return shared
 
 
 def _is_outdated(folder: ResultFolder, plan: Lock) -> bool:
@@ -274,8 +299,10 @@ def _is_outdated(folder: ResultFolder, plan: Lock) -> bool:
             settings,
         )
 
+    if plan.problem_of(folder.cell, name):
+        return True
     manifest = folder.manifest()
-    return bool(plan.problem_of(folder.cell, name) or (manifest and inputs(manifest.lock) != inputs(plan)))
+    return manifest is not None and inputs(manifest.lock) != inputs(plan)
 
 
 def _why_set_is_broken(result: Result, results: list[Result]) -> str:
@@ -283,7 +310,7 @@ def _why_set_is_broken(result: Result, results: list[Result]) -> str:
     manifest = result.manifest
     if manifest is None or result.wheel is None or len(manifest.lock.projects) == 1:
         return ""
-    names = projects_needed(manifest, metadata_in(result.wheel))
+    names = projects_needed(manifest, metadata_of_wheel(result.wheel))
     needed = [each for each in results if each.cell == result.cell and each.project.name in names]
     for other in needed:
         if other.manifest is None or other.wheel is None:
@@ -303,10 +330,13 @@ def planned_folders(workspace: Workspace, lock: Lock) -> list[ResultFolder]:
 
 def result_folders(workspace: Workspace) -> list[ResultFolder]:
     """Every folder that holds a manifest."""
-    dist, folders = workspace.dist, []
+    dist = workspace.dist
+    folders = []
     for path in sorted([*dist.glob(f"*/{MANIFEST_NAME}"), *dist.glob(f"*/*/{MANIFEST_NAME}")]):
-        cell, *inner, _ = path.relative_to(dist).parts
-        folder = ResultFolder(workspace, Cell.named(cell), project_named(*inner or [DEFAULT_PROJECT.name]), path.parent)
+        # The path names the cell and the project only for a manifest that cannot be read.
+        cell, *subfolder, _ = path.relative_to(dist).parts
+        project = project_named(subfolder[0]) if subfolder else DEFAULT_PROJECT
+        folder = ResultFolder(workspace, Cell.named(cell), project, path.parent)
         if manifest := folder.manifest():
             folder = replace(folder, cell=manifest.matrix_cell, project=project_named(manifest.project))
         folders.append(folder)

@@ -14,7 +14,8 @@ NIGHTLY = "nightly"
 
 
 def python_name(text: str) -> str:
-    if not (match := re.fullmatch(r"(?:python)?(3\.\d+)", text.strip().lower())):
+    match = re.fullmatch(r"(?:python)?(3\.\d+)", text.strip().lower())
+    if not match:
         raise ValueError(f"{text!r} is not a Python version such as 3.12")
     return match[1]
 
@@ -24,13 +25,14 @@ def branch_name(text: str) -> str:
     spelled = text.strip().lower()
     if spelled == NIGHTLY:
         return NIGHTLY
-    if not (match := re.fullmatch(r"(?:release[/-]?)?(\d+\.\d+)", spelled)):
+    match = re.fullmatch(r"(?:release[/-]?)?(\d+\.\d+)", spelled)
+    if not match:
         raise ValueError(f"{text!r} is not a torch branch such as release/2.9 or nightly")
     return f"release/{match[1]}"
 
 
 def _gpu_target(text: str) -> str:
-    toolchains.toolchain_of(text.lower())
+    toolchains.toolchain_of(text.lower())  # raises for a target that no vendor has
     return text.lower()
 
 
@@ -177,6 +179,7 @@ class Cache(Model):
 
 # One line of a batch script, so nothing in it can start another.
 SlurmWord = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
+SlurmFlag = Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")]
 
 
 class SlurmRequest(Model):
@@ -187,9 +190,7 @@ class SlurmRequest(Model):
     cpus: PositiveInt | None = None
     memory: Annotated[str, Field(pattern=r"^\d+[KMGTkmgt]?$")] | None = None
     minutes: PositiveInt = 240
-    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z-]*$")], SlurmWord | Literal[True]] = Field(
-        default_factory=dict
-    )  # other flags of sbatch, such as account
+    options: dict[SlurmFlag, SlurmWord | Literal[True]] = Field(default_factory=dict)  # such as sbatch's account
 
 
 class Slurm(Model):

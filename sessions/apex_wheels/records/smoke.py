@@ -99,5 +99,5 @@ class SmokeRecord(Stored):
 
     @property
     def failed_deep(self) -> bool:
-        """Then a pass at the usual level says nothing about what failed."""
+        """Whether it failed at the deep level, so that a pass at the usual level says nothing about what failed."""
         return self.level == "deep" and self.failure not in (None, "no checks")

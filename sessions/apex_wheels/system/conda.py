@@ -5,12 +5,10 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
+from apex_wheels.system import web
 from apex_wheels.system.environments import shared_environment
 from apex_wheels.system.errors import StageFailed, UpstreamError, redact
-from apex_wheels.system.process import check_interrupted
 from apex_wheels.system.workspace import fingerprint, write_atomic
 
 logger = logging.getLogger(__name__)
@@ -62,28 +60,22 @@ def _unpack(packages: Mapping[str, str], channel: str, folder: Path) -> None:
     from rattler.package_streaming import extract
 
     for path, sha256 in packages.items():
-        url, archive = f"{channel}/{path}", folder / Path(path).name
+        url = f"{channel}/{path}"
         content = _download(url)
         if hashlib.sha256(content).hexdigest() != sha256:
             raise StageFailed(f"{redact(url)} is not the file that is pinned: its SHA-256 differs.", _CHANNEL_HINT)
+        archive = folder / Path(path).name
         write_atomic(archive, content)
         extract(archive, folder)
         archive.unlink()
 
 
 def _download(url: str) -> bytes:
-    import requests  # slow to import
-
-    content = bytearray()
     try:
-        if url.startswith("file:"):
-            return Path(url2pathname(urlsplit(url).path)).read_bytes()
-        with requests.get(url, stream=True, timeout=_TIMEOUTS) as answer:
-            if not answer.ok:
-                raise UpstreamError(f"{redact(url)} answered {answer.status_code}.", _CHANNEL_HINT)
-            for part in answer.iter_content(2**20):
-                check_interrupted()
-                content += part
-    except OSError as error:  # those of requests too
-        raise UpstreamError(f"Cannot download {redact(url)} ({type(error).__name__}).", _CHANNEL_HINT) from None
-    return bytes(content)
+        if path := web.local_path(url):
+            return path.read_bytes()
+        with web.get(url, _CHANNEL_HINT, timeout=_TIMEOUTS) as response:
+            response.raise_for_status()
+            return b"".join(web.blocks(response))
+    except OSError as error:
+        raise UpstreamError(f"Cannot read {url}: {error.strerror or error}.", _CHANNEL_HINT) from None

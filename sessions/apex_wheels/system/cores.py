@@ -11,9 +11,8 @@ def job_budget(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
     cpus = [float(len(os.sched_getaffinity(0)))]
     memory = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for folder in _control_groups(cgroups, membership):
-        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us") + _numbers(
-            folder / "cpu.cfs_period_us"
-        )
+        first_layout = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        quota = _numbers(folder / "cpu.max") or first_layout  # the time allowed, and the period that it is for
         if len(quota) == 2:
             cpus.append(quota[0] / quota[1])
         memory += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
@@ -21,9 +20,10 @@ def job_budget(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
 
 
 def _control_groups(root: Path, membership: Path) -> set[Path]:
-    """Ours and those above it, whose limits hold too; in both of the kernel's layouts."""
+    """Our control groups and those above them, whose limits hold too, in both of the kernel's layouts."""
     folders = {root}
-    for line in membership.read_text(encoding="utf-8").splitlines() if membership.exists() else []:
+    lines = membership.read_text(encoding="utf-8").splitlines() if membership.exists() else []
+    for line in lines:
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
         folders.update(root / controllers / part for part in (group, *group.parents))

@@ -4,7 +4,7 @@ import re
 import time
 
 _MEMORY_SECONDS = 60  # a long run may find it alive again
-_silent: dict[str, float] = {}
+_silent: dict[str, float] = {}  # by host or page: until when it counts as silent
 _answered: set[str] = set()
 
 
@@ -13,7 +13,8 @@ def note(url: str, *, answered: bool) -> None:
     if answered:
         _answered.add(_host(url))
     else:
-        _silent[url if _host(url) in _answered else _host(url)] = time.monotonic() + _MEMORY_SECONDS
+        silent = url if _host(url) in _answered else _host(url)
+        _silent[silent] = time.monotonic() + _MEMORY_SECONDS
 
 
 def is_silent(url: str) -> bool:
@@ -25,6 +26,6 @@ def forget() -> None:
 
 
 def _host(url: str) -> str:
-    """With its scheme and port. A local repository is a host of its own."""
+    """The host with its scheme and port. A local repository is a host of its own."""
     match = re.match(r"\w+://[^/]+|[^/:]+:(?!//)", url)
     return match[0] if match else url

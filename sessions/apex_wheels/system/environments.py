@@ -23,7 +23,7 @@ _in_use: dict[Path, IO[str]] = {}
 
 
 def create_environment(base: Path, folder: Path, log: Path | None) -> Path:
-    """An empty one. Returns its interpreter."""
+    """Make an empty environment, and return its interpreter."""
     process.run([uv_program(), "venv", "--quiet", "--no-project", "--python", base, folder], log=log)
     return folder / "bin" / "python"
 
@@ -43,7 +43,8 @@ def shared_environment(folder: Path, fill: Callable[[Path], Path], vital: str = 
         if folder not in _in_use:
             _in_use[folder] = _users_lock(folder)
             fcntl.flock(_in_use[folder], fcntl.LOCK_SH)
-        if (entry := _entry_if_whole(folder)) is None:
+        entry = _entry_if_whole(folder)
+        if entry is None:
             if (folder / READY).exists():
                 logger.warning("The cached environment %s is damaged, so it is made again", folder)
             shutil.rmtree(folder, ignore_errors=True)
@@ -98,6 +99,6 @@ def _entry_if_whole(folder: Path) -> str | None:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    """Python writes its compiled modules again as it sees fit."""
+    """The size of each file but the compiled modules, which Python may write again at any time."""
     paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if not name.endswith(".pyc"))
     return {str(path.relative_to(folder)): path.lstat().st_size for path in paths}

@@ -58,7 +58,7 @@ class NotReady(UpstreamError):
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A write that finds the disk full does not say which file it was for."""
+    """Add the path to an OSError. A write that finds the disk full does not say which file it was for."""
     try:
         yield
     except OSError as error:

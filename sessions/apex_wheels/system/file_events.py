@@ -23,13 +23,13 @@ def stirrings(
     """
     polling = None
     while True:
-        watched, answer = _identities(folders), polled()
+        watched, answer = _inodes(folders), polled()
         try:
             with contextlib.closing(_bursts(list(watched), polling)) as bursts:
                 next(bursts)
                 yield
                 for paths in bursts:
-                    if paths & set(folders) or _identities(folders) != watched:
+                    if paths & set(folders) or _inodes(folders) != watched:
                         break  # the kernel watches the folder that was there, not its name
                     before, answer = answer, polled()
                     if answer != before or any(map(matters, paths)):
@@ -43,7 +43,7 @@ def stirrings(
                 polling = True
 
 
-def _identities(folders: Sequence[Path]) -> dict[Path, int]:
+def _inodes(folders: Sequence[Path]) -> dict[Path, int]:
     found = {}
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -52,7 +52,7 @@ def _identities(folders: Sequence[Path]) -> dict[Path, int]:
 
 
 def _bursts(folders: Sequence[Path], polling: bool | None) -> Generator[set[Path]]:
-    """An empty one marks a quiet moment."""
+    """The paths of each burst of events. An empty set marks a quiet moment."""
     stop = threading.Event()
     changes = watchfiles.watch(
         *folders,

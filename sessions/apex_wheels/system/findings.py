@@ -14,4 +14,6 @@ def listing(names: Iterable[str], most: int = 8) -> str:
     """Names for a message, which stays short however many there are."""
     ordered = sorted(set(names))
     shown = ", ".join(name if len(name) <= 300 else f"{name[:300]}..." for name in ordered[:most])
-    return f"{shown} and {len(ordered) - most:,} more" if len(ordered) > most else shown or "none"
+    if len(ordered) > most:
+        return f"{shown} and {len(ordered) - most:,} more"
+    return shown or "none"

@@ -50,15 +50,12 @@ def try_git(
 ) -> process.Result:
     inherited = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     settings = {"LC_ALL": "C", **_IDENTITY} | ({} if terminal else {"GIT_TERMINAL_PROMPT": "0"})
-    if folder:
-        # From a damaged repository git would climb to one around it, which may be the user's own.
-        own = (
-            {"GIT_CEILING_DIRECTORIES": folder.resolve().parent}
-            if is_checkout(folder)
-            else {"GIT_DIR": folder.resolve()}
-        )
-        settings |= {name: str(path) for name, path in own.items()}
-    # In the environment, after the user's own, so that they stay out of logs and messages.
+    # From a damaged repository git would climb to one around it, which may be the user's own.
+    if folder and is_checkout(folder):
+        settings["GIT_CEILING_DIRECTORIES"] = str(folder.resolve().parent)
+    elif folder:
+        settings["GIT_DIR"] = str(folder.resolve())
+    # Our settings follow the user's in the environment, where they stay out of logs and messages.
     count = int(inherited.get("GIT_CONFIG_COUNT") or 0)
     for number, setting in enumerate(_SETTINGS, count):
         settings[f"GIT_CONFIG_KEY_{number}"], settings[f"GIT_CONFIG_VALUE_{number}"] = setting.split("=")

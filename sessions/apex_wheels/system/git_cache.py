@@ -34,7 +34,7 @@ _one_prompt_at_a_time = threading.Lock()
 class GitCache:
     folder: Path
     patience_seconds: int
-    with_credentials: Callable[[str], str] = str  # a lock's addresses have none
+    with_credentials: Callable[[str], str] = str  # adds the login that a lock leaves out of an address
 
     def whole(self, url: str) -> "Repository":
         return Repository(self, url, self.folder / fingerprint(url))
@@ -53,7 +53,9 @@ class GitCache:
         """Branches and tags of a remote, or its refs that match `pattern`, with their commits."""
         selection = ("--", url, pattern) if pattern else ("--heads", "--tags", "--", url)
         listed = self.ask(url, wanted, None, "ls-remote", *selection)
-        refs = {name: commit for commit, name in (line.split("\t") for line in listed.splitlines())}
+        rows = (line.split("\t") for line in listed.splitlines())
+        refs = {name: commit for commit, name in rows}
+        # An annotated tag has an id of its own. Its commit is listed under `name^{}`.
         return {name: refs.get(f"{name}^{{}}", commit) for name, commit in refs.items()}
 
     def ask(self, url: str, wanted: str, folder: Path | None, *arguments: str, log: Path | None = None) -> str:
@@ -170,7 +172,7 @@ class Repository:
 
 
 def refuse_large(size: int, title: str) -> None:
-    """Asked before a file is read into memory."""
+    """Call this before a file is read into memory."""
     if size > MAX_FILE_BYTES:
         raise StageFailed(f"{title} is larger than the limit of {MAX_FILE_BYTES:,} bytes.", "Is it the right file?")
 

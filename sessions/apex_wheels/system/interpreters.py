@@ -59,7 +59,7 @@ def describe(executable: Path) -> Interpreter:
 
 
 def find_python(version: str, *, with_torch: bool = False) -> Interpreter:
-    """One with headers comes first: a system Python often lacks them, and would hide the one installed to build."""
+    """A Python with headers is preferred. The system's often lacks them, and would hide one that has them."""
     without_headers = None
     for candidate in _candidates(version):
         try:

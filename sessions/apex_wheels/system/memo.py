@@ -27,3 +27,6 @@ class Memo:
 
     def forget(self, key: Hashable) -> None:
         self._answers.pop(key, None)
+
+    def clear(self) -> None:
+        self._answers.clear()

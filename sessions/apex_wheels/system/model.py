@@ -107,7 +107,7 @@ class Stored(Model):
         try:
             return cls.model_validate(document)
         except ValidationError as error:
-            raise UsageError(f"{origin} is not a valid {cls.__name__}:\n{describe(error)}") from None
+            raise UsageError(f"{origin} is not a valid {cls.__name__}:\n{list_mistakes(error)}") from None
 
     def to_bytes(self) -> bytes:
         """Every record is written through here, so none holds a credential, whichever field it came in."""
@@ -143,15 +143,15 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
 
 
-def describe(error: ValidationError) -> str:
+def list_mistakes(error: ValidationError) -> str:
     """One line for each wrong key."""
     lines = []
     for problem in error.errors()[:20]:
         key = ".".join(str(part) for part in problem["loc"])
-        message = (
-            "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
-        )
-        if problem["type"] == "string_type":
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            message = "unknown key"
+        elif problem["type"] == "string_type":
             message += ' (put it in quotes, as in "3.10")'
         elif problem["type"] == "tuple_type":
             message = 'should be a list, as in ["a", "b"]'

@@ -106,7 +106,8 @@ def hand_over(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, int]
 
     def pass_on(signal_number: int, _frame: object) -> None:
         heard.append(signal_number)
-        if not (signal_number in (signal.SIGINT, signal.SIGQUIT) and _gets_the_keys()):
+        came_from_keyboard = signal_number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()
+        if not came_from_keyboard:  # the terminal has sent that to the child too
             child.send_signal(signal_number)
 
     with subprocess.Popen(command, env=env) as child:
@@ -120,7 +121,7 @@ def hand_over(command: Sequence[str], env: Mapping[str, str]) -> tuple[int, int]
     return (128 - code if code < 0 else code), heard[-1]
 
 
-def _gets_the_keys() -> bool:
+def _is_in_foreground() -> bool:
     """Whether Ctrl-C reaches our whole process group, wherever standard input comes from."""
     with contextlib.suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
@@ -136,7 +137,7 @@ def clean_up(command: Sequence[str], env: Mapping[str, str]) -> None:
 def end_work_in(folder: Path) -> None:
     """End what our programs have started there. A compiler cache's server goes on compiling for a client that died."""
     with _sessions_lock:
-        members = _members(_sessions)
+        members = _processes_in(_sessions)
     for pid in members:
         with contextlib.suppress(OSError):
             if Path(f"/proc/{pid}/cwd").readlink().is_relative_to(folder.resolve()):
@@ -154,12 +155,12 @@ def has_terminal() -> bool:
 def _raise_if_disk_is_full(result: Result, places: Sequence[Path | None]) -> None:
     """Whoever ran the program would blame its failure on something else, such as the network."""
 
-    def room(place: Path) -> float:
+    def free_bytes(place: Path) -> float:
         nearest = next(filter(os.path.exists, (place, *place.absolute().parents)))
         return shutil.disk_usage(nearest).free if os.access(nearest, os.W_OK) else math.inf
 
-    fullest = min(filter(None, [*places, Path(tempfile.gettempdir())]), key=room)
-    if _DISK_FULL.search(result.stderr + result.stdout) or (result.stderr and room(fullest) == 0):
+    fullest = min(filter(None, [*places, Path(tempfile.gettempdir())]), key=free_bytes)
+    if _DISK_FULL.search(result.stderr + result.stdout) or (result.stderr and free_bytes(fullest) == 0):
         raise StageFailed(f"The disk that holds {fullest} is full:\n{result.tail(3)}", DISK_HINT)
 
 
@@ -193,6 +194,8 @@ def stop_on_signals() -> Iterator[None]:
 
 
 class _Output:
+    """Collects what a program prints, and copies it to the log."""
+
     def __init__(self, log: Path | None, on_line: Callable[[str], None] | None) -> None:
         self.stdout: list[str] = []
         self.stderr: list[str] = []
@@ -289,7 +292,7 @@ def _wait(
     return False
 
 
-def _members(sessions: set[int]) -> list[int]:
+def _processes_in(sessions: set[int]) -> list[int]:
     found = []
     for entry in os.scandir("/proc"):
         with contextlib.suppress(OSError, ValueError):
@@ -303,7 +306,7 @@ def _end_sessions(sessions: set[int]) -> None:
     for signal_number in (signal.SIGTERM, signal.SIGKILL):
         deadline = time.monotonic() + _GRACE_SECONDS
         signalled: set[int] = set()
-        while (members := _members(sessions)) and time.monotonic() < deadline:
+        while (members := _processes_in(sessions)) and time.monotonic() < deadline:
             for pid in set(members) - signalled:
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal_number)
@@ -337,6 +340,7 @@ def _dismiss(janitor: subprocess.Popen[bytes]) -> None:
 
 
 def _tell(janitor: subprocess.Popen[bytes], session: int) -> None:
+    """A positive number is a session that has started, and a negative one a session that has ended."""
     assert janitor.stdin is not None
     with contextlib.suppress(BrokenPipeError, ValueError):  # the latter: a daemon thread, after `_dismiss`
         os.write(janitor.stdin.fileno(), b"%d\n" % session)

@@ -5,7 +5,6 @@ import email.utils
 import logging
 import re
 import struct
-import tarfile
 import tempfile
 import zipfile
 import zlib
@@ -15,13 +14,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
-from urllib.request import url2pathname
 
 from packaging.tags import Tag
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from apex_wheels.system import dead_hosts
+from apex_wheels.system import dead_hosts, web
+from apex_wheels.system.archives import DAMAGE, metadata_of_sdist
+from apex_wheels.system.archives import metadata_of_wheel as metadata_of_wheel
 from apex_wheels.system.errors import NotReady, UpstreamError, redact
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.uv import certificates, named_default_index
@@ -32,10 +32,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 INDEX_HINT = "Check the network. To use a mirror, set `url` under [indexes.<name>] in apex-wheels.toml."
-_ABSENT = (403, 404, 410)  # a bucket that may not be listed answers 403 for what it lacks
-_BUSY = (429, 500, 502, 503, 504)
-_TAIL_BYTES = (2**14, 2**18, 2**22, 2**26)
-_METADATA = r"[^/]+\.dist-info/METADATA"
+_TAIL_BYTES = (2**14, 2**18, 2**22, 2**26)  # how much of a wheel's end is read, until its METADATA is listed there
+_SEE_ZIP64 = 0xFFFFFFFF  # stands for a number that is too large for its field
 _METADATA_ENTRY = re.compile(rb"PK\x01\x02.{42}[\w.+!-]+\.dist-info/METADATA", re.DOTALL)
 
 
@@ -65,28 +63,13 @@ class SimpleIndex:
     """Asks for each thing once, so that an index that is being written to looks still."""
 
     def __init__(self, url: str, patience_seconds: float, cache: Path | None = None) -> None:
-        import requests
-        from requests.adapters import HTTPAdapter, Retry  # type: ignore[attr-defined]
-
         self.url = redact(url)
         self._patience = patience_seconds
         self._cache = cache
         self._memo = Memo()
-        self._session = requests.Session()
-        self._session.verify = certificates()
         # A whole matrix asks a thousand times, and one failure would cost every cell that shares the page.
-        retry = Retry(
-            connect=0,
-            read=False,
-            other=0,
-            status=3,
-            status_forcelist=_BUSY,
-            backoff_factor=0.5,
-            respect_retry_after_header=False,
-            raise_on_status=False,
-        )
-        for scheme in ("http://", "https://"):
-            self._session.mount(scheme, HTTPAdapter(max_retries=retry))
+        self._session = web.retrying_session()
+        self._session.verify = certificates()
         parts = urlsplit(url)
         self._login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
 
@@ -105,10 +88,10 @@ class SimpleIndex:
                 with self._get(f"{file.url}.metadata", absent_is_ok=True) as response:
                     if response.ok:
                         return response.content
-            if file.tags and self.facts(file).in_ranges and (found := self._metadata_by_ranges(file)):
-                return found
-            return self._metadata_of_whole(file)
-        except (zipfile.BadZipFile, tarfile.TarError, zlib.error, struct.error, EOFError, ValueError) as error:
+            can_read_parts = file.tags and self.facts(file).in_ranges
+            found = self._metadata_by_ranges(file) if can_read_parts else None
+            return found or self._metadata_of_whole(file)
+        except (*DAMAGE, struct.error, ValueError) as error:
             raise BadFile(f"{file.url} is damaged ({error})") from None
 
     def _read_page(self, project: str) -> list[IndexFile]:
@@ -116,7 +99,7 @@ class SimpleIndex:
         from requests.utils import requote_uri
 
         url = f"{self.url.rstrip('/')}/{project}/"
-        if folder := _local(url):
+        if folder := web.local_path(url):
             html = folder / "index.html"
             if not html.is_file():
                 return []
@@ -133,16 +116,20 @@ class SimpleIndex:
                     _, version, _, tags = parse_wheel_filename(link.filename)
                 else:
                     version, tags = parse_sdist_filename(link.filename)[1], frozenset()
-                address, sha256, has_metadata = (
-                    requote_uri(link.url),
-                    link.digests.get("sha256"),
-                    bool(link.has_metadata),
+                file = IndexFile(
+                    filename=link.filename,
+                    url=requote_uri(link.url),
+                    version=version,
+                    tags=tags,
+                    sha256=link.digests.get("sha256"),
+                    has_metadata=bool(link.has_metadata),
+                    yanked=link.is_yanked,
                 )
-                files.append(IndexFile(link.filename, address, version, tags, sha256, has_metadata, link.is_yanked))
+                files.append(file)
         return files
 
     def _ask_about(self, file: IndexFile) -> FileFacts:
-        if path := _local(file.url):
+        if path := web.local_path(file.url):
             with self._whole(file):
                 return FileFacts(path.stat().st_size, datetime.fromtimestamp(path.stat().st_mtime, UTC))
         # Not HEAD, which the signed address behind a redirect may refuse.
@@ -170,32 +157,33 @@ class SimpleIndex:
             tail = read(max(size - length, 0), length)
             if entry := _METADATA_ENTRY.search(tail):
                 method, packed, offset = struct.unpack_from("<10xH8xL18xL", tail, entry.start())
-                if offset == 0xFFFFFFFF:  # far into a large file, so the offset ends the zip64 field behind the name
+                if offset == _SEE_ZIP64:  # then the offset is the last number of the field that follows the name
                     (field_length,) = struct.unpack_from("<2xH", tail, entry.end())
                     (offset,) = struct.unpack_from("<Q", tail, entry.end() + field_length - 4)
-                if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or packed == 0xFFFFFFFF:
+                if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or packed == _SEE_ZIP64:
                     return None
                 member = read(offset, packed + 1024)  # with room for its header
-                content = member[30 + sum(struct.unpack_from("<26xHH", member)) :][:packed]
+                name_length, extra_length = struct.unpack_from("<26xHH", member)
+                content = member[30 + name_length + extra_length :][:packed]
                 return zlib.decompress(content, -zlib.MAX_WBITS) if method == zipfile.ZIP_DEFLATED else content
         return None
 
     def _metadata_of_whole(self, file: IndexFile) -> bytes:
-        """That of a downloaded wheel is kept, as it may have cost gigabytes."""
+        """The metadata of a downloaded wheel is kept in the cache, as it may have cost gigabytes."""
         kept = None
-        if self._cache and file.tags and not _local(file.url):
+        if self._cache and file.tags and not web.local_path(file.url):
             kept = self._cache / "metadata" / fingerprint(file.url, str(self.facts(file)))
-        if kept and kept.is_file() and (found := kept.read_bytes()):
-            return found
+        if kept and kept.is_file() and kept.stat().st_size:
+            return kept.read_bytes()
         with self._whole(file) as content:
-            found = metadata_of_wheel(content) if file.tags else _metadata_of_sdist(content)
+            found = metadata_of_wheel(content) if file.tags else metadata_of_sdist(content)
         if kept:
             write_atomic(kept, found)
         return found
 
     @contextlib.contextmanager
     def _whole(self, file: IndexFile) -> Iterator[IO[bytes]]:
-        if path := _local(file.url):
+        if path := web.local_path(file.url):
             if not path.is_file():
                 raise BadFile(f"{path} is listed, but is not there")
             with path.open("rb") as content:
@@ -206,14 +194,13 @@ class SimpleIndex:
                 logger.warning(
                     "The index cannot send a part of %s, so all of it is read for its metadata", file.filename
                 )
-            download.writelines(response.iter_content(2**20))
+            download.writelines(web.blocks(response))
             download.seek(0)
             yield download
 
     @contextlib.contextmanager
     def _get(self, url: str, *, absent_is_ok: bool = False, **headers: str) -> Iterator["requests.Response"]:
         import pypi_simple
-        import requests
 
         silence = UpstreamError(
             f"Cannot read {url}: no answer in {self._patience:g} s.",
@@ -225,20 +212,20 @@ class SimpleIndex:
         if "Range" in headers:
             headers["Accept-Encoding"] = "identity"
         try:
-            with self._session.get(url, headers=headers, auth=login, timeout=self._patience, stream=True) as response:
+            with web.get(url, INDEX_HINT, self._session, headers=headers, auth=login, timeout=self._patience) as reply:
                 dead_hosts.note(self.url, answered=True)
-                if response.status_code == 401:
+                if reply.status_code == 401:
                     hint = "Put a user name and password that it accepts in the index's `url`, or in ~/.netrc."
                     raise NotReady(f"{url} asks for credentials (HTTP 401).", hint)
-                if response.status_code not in _ABSENT:
-                    response.raise_for_status()
+                if reply.status_code not in web.ABSENT:
+                    reply.raise_for_status()
                 elif not absent_is_ok:
-                    raise BadFile(f"{url} is listed, but cannot be had (HTTP {response.status_code})")
-                yield response
-        except requests.Timeout:
+                    raise BadFile(f"{url} is listed, but cannot be had (HTTP {reply.status_code})")
+                yield reply
+        except web.TimedOut:
             dead_hosts.note(self.url, answered=False)
             raise silence from None
-        except (requests.RequestException, pypi_simple.UnsupportedRepoVersionError, ValueError) as error:
+        except (pypi_simple.UnsupportedRepoVersionError, ValueError) as error:
             raise UpstreamError(f"Cannot read {url}:\n{error}", INDEX_HINT) from None
 
 
@@ -250,23 +237,3 @@ def files_on_default_index(project: str, patience_seconds: float) -> list[IndexF
     except UpstreamError as error:
         hint = "Check the network, and the index's address and login in pip's or uv's settings."
         raise type(error)(error.cause, hint) from None
-
-
-def _local(url: str) -> Path | None:
-    return Path(url2pathname(urlsplit(url).path)) if url.startswith("file:") else None
-
-
-def metadata_of_wheel(wheel: IO[bytes] | Path) -> bytes:
-    with zipfile.ZipFile(wheel) as archive:
-        for name in archive.namelist():
-            if re.fullmatch(_METADATA, name):
-                return archive.read(name)
-    raise ValueError("it has no METADATA")
-
-
-def _metadata_of_sdist(sdist: IO[bytes]) -> bytes:
-    with tarfile.open(fileobj=sdist) as archive:
-        for member in archive:
-            if re.fullmatch(r"[^/]+/PKG-INFO", member.name) and (content := archive.extractfile(member)):
-                return content.read()
-    raise ValueError("it has no PKG-INFO")

@@ -22,7 +22,7 @@ from apex_wheels.system.errors import StageFailed, UsageError, redact
 
 # These would get round the lock or its hashes.
 _IGNORED = ("UV_OVERRIDE", "UV_EXCLUDE", "UV_NO_VERIFY_HASHES", "UV_REQUIRE_HASHES")
-# These have their say when a lock is made, and none when it is installed.
+# These apply when a lock is made, but not when it is installed.
 _FOR_LOCKING = ("UV_CONSTRAINT", "UV_EXCLUDE_NEWER", "UV_EXCLUDE_NEWER_PACKAGE")
 _CHOOSING = ("index", "extra-index-url", "find-links", "index-strategy", "resolution", "prerelease", "torch-backend")
 
@@ -42,7 +42,8 @@ def uv_environment() -> dict[str, str]:
     environment = {**os.environ, "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}
     if named := environment.get("UV_CONFIG_FILE"):
         environment["UV_CONFIG_FILE"] = str(Path(named).resolve(strict=True))  # uv is run in another folder
-    if not _uvs_default_index() and (index := _pip_setting("index-url")):
+    index = None if _default_index_of_uv() else _pip_setting("index-url")
+    if index:
         environment["UV_DEFAULT_INDEX"] = index
         if bundle := _pip_setting("cert"):
             environment.setdefault("SSL_CERT_FILE", bundle)
@@ -51,7 +52,7 @@ def uv_environment() -> dict[str, str]:
 
 def named_default_index() -> str | None:
     """The address that uv's settings give, or else pip's, with its credentials. None if they keep their own default."""
-    address = _uvs_default_index() or _pip_setting("index-url")
+    address = _default_index_of_uv() or _pip_setting("index-url")
     if not address:
         return None
     address = re.sub(r"^[\w.-]+=", "", address)  # uv allows a name in front
@@ -63,7 +64,7 @@ def certificates() -> str | bool:
     return _pip_setting("cert") or os.environ.get("SSL_CERT_FILE") or True
 
 
-def _uvs_default_index() -> str | None:
+def _default_index_of_uv() -> str | None:
     named = [os.environ.get("UV_DEFAULT_INDEX"), os.environ.get("UV_INDEX_URL")]
     for settings in reversed(_uv_settings().values()):
         named += [index.get("url") for index in settings.get("index", ()) if index.get("default")]
@@ -129,7 +130,8 @@ def _add_index(index: str, searched: bool, folder: Path, environment: dict[str, 
 def _uv_settings() -> dict[Path, dict[str, Any]]:
     named = os.environ.get("UV_CONFIG_FILE")
     found = {}
-    for path in [Path(named)] if named else [folder / "uv.toml" for folder in _settings_folders("uv", "/etc/uv")]:
+    paths = [Path(named)] if named else [folder / "uv.toml" for folder in _settings_folders("uv", "/etc/uv")]
+    for path in paths:
         with contextlib.suppress(OSError, ValueError):  # uv itself says what is wrong with its file
             settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
             found[path] = settings | settings.get("pip", {})
@@ -144,7 +146,8 @@ def _pip_setting(key: str) -> str | None:
     if named == os.devnull:
         return None
     *system, user = _settings_folders("pip", "/etc")
-    folders = [*system, *(() if Path(named).is_file() else (Path.home() / ".pip", user)), Path(sys.prefix)]
+    personal = [] if Path(named).is_file() else [Path.home() / ".pip", user]
+    folders = [*system, *personal, Path(sys.prefix)]
     parser = configparser.RawConfigParser(strict=False)
     try:
         parser.read([*(folder / "pip.conf" for folder in folders), named], encoding="utf-8-sig")

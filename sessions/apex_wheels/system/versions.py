@@ -28,7 +28,8 @@ def rocm_of(torch: Version) -> Version | None:
     """The ROCm that a torch wheel's version names, be it AMD's wheel or ours."""
     if own := _OWN_SUFFIX.match(torch.local or ""):
         marks = {word: mark for mark, word in MATURITY.items()} | {"dev": ".dev", "stable": ".post"}
-        return Version(own[1] + (marks[own[2]] + own[3] if own[3] else ""))
+        release, maturity, number = own.groups()
+        return Version(release + marks[maturity] + number if number else release)
     match = _ROCM_SUFFIX.search(torch.local or "")
     return Version(match[1]) if match else None
 

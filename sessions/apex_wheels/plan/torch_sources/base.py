@@ -10,7 +10,7 @@ from apex_wheels.projects.pytorch.triton import TritonPin
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Packages
 from apex_wheels.system.errors import NotReady
-from apex_wheels.system.interpreters import Interpreter
+from apex_wheels.system.interpreters import Interpreter, find_python
 from apex_wheels.system.memo import Memo
 
 
@@ -55,13 +55,15 @@ class BuiltTorch:
 class TorchSource(abc.ABC):
     """One cell's torch, as its lock describes it."""
 
-    packages: Packages
-    built: BuiltTorch | None = None
     preinstalled = False  # no index is known to have it, so a user must have it already
+    installs_pins = True  # False: all other packages are taken as they are on the machine
+
+    def __init__(self, packages: Packages) -> None:
+        self.packages = packages
 
     @property
     def version(self) -> str | None:
-        """Of the torch that projects are built against. None while torch itself is being built."""
+        """The version of the torch that projects are built against. None while torch itself is being built."""
         return self.packages.torch
 
     @property
@@ -70,9 +72,9 @@ class TorchSource(abc.ABC):
         return self.packages.torch
 
     @property
-    @abc.abstractmethod
     def location(self) -> str:
         """Where the packages come from, for people."""
+        return self.packages.index or "default"
 
     def wheel_requirements(self, chips: Sequence[str]) -> list[str]:
         """What binds a wheel to the things that it was built with."""
@@ -86,13 +88,17 @@ class TorchSource(abc.ABC):
         """The locked packages, with the hashes that this machine took of files whose index gives none."""
         return self.packages
 
-    @abc.abstractmethod
-    def base_python(self, version: str) -> Interpreter:
+    @staticmethod
+    def find_python(version: str) -> Interpreter:
         """The interpreter that environments are made from."""
+        return find_python(version)
 
-    @abc.abstractmethod
+    def base_python(self, version: str) -> Interpreter:
+        return self.find_python(version)
+
     def environment_key(self, base: Interpreter, tools: Sequence[str]) -> object:
         """All that decides what a build environment holds. None: `base` can build as it is."""
+        return None
 
     @abc.abstractmethod
     def install(
@@ -100,33 +106,26 @@ class TorchSource(abc.ABC):
     ) -> Path:
         """Make an environment in `folder`, with torch and the contents. Returns its interpreter."""
 
-    @abc.abstractmethod
     def sdk_home(self, config: Config, cache: Path, log: Path | None) -> Path | None:
         """The GPU SDK that comes with this torch. None: the machine's own is used."""
+        return None
 
 
 class ReadyMade(TorchSource):
-    """A source that has torch already. With a lock that holds no torch, it supplies the rest."""
+    """A source that has torch already. Where the run builds torch, it supplies the rest.
+
+    Each source but the last of `READY_MADE` says in which settings and in which locks it applies.
+    """
 
     covers_matrix = True  # it has a torch for every cell, and not just one
 
-    def __init__(self, packages: Packages) -> None:
-        self.packages = packages
+    @staticmethod
+    def is_chosen_by(config: Config) -> bool:
+        return True
 
     @staticmethod
-    @abc.abstractmethod
-    def is_chosen_by(config: Config) -> bool: ...
-
-    @staticmethod
-    @abc.abstractmethod
-    def is_locked_in(packages: Packages) -> bool: ...
-
-    @staticmethod
-    @abc.abstractmethod
-    def find_python(version: str) -> Interpreter: ...
-
-    def base_python(self, version: str) -> Interpreter:
-        return self.find_python(version)
+    def is_locked_in(packages: Packages) -> bool:
+        return True
 
     @staticmethod
     def default_branch(config: Config, python: str) -> str | None:

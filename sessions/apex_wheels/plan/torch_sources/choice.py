@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from packaging.version import Version
 
-from apex_wheels.plan.packages import Lacking, Needs, TorchIndex, best_file
+from apex_wheels.plan.packages import IndexNeeds, Lacking, TorchIndex, best_file
 from apex_wheels.plan.torch_sources.base import BeingPublished, LockRequest
 from apex_wheels.records.settings import Index
 from apex_wheels.system.errors import NotReady, UpstreamError
@@ -35,36 +35,38 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Choice:
+class IndexChoice:
     index: TorchIndex
     login_url: str  # the index's, with its credentials
     multi_arch: bool
     version: Version
-    needs: Needs
+    needs: IndexNeeds
     note: str  # why this is not the newest version, or not from the first index
 
 
-def choose(request: LockRequest, demand: Demand) -> Choice:
-    """From the first of the branch's indexes that can supply the cell.
+def choose(request: LockRequest, demand: Demand) -> IndexChoice:
+    """Take the first of the branch's indexes that can supply the cell.
 
     AMD may take a whole host of nightlies away, so a stable index also stands in for one that cannot be read.
     """
     reasons: list[str] = []
     passed_over: dict[Version, str] = {}
-    alpha: Choice | None = None
+    alpha: IndexChoice | None = None
     unreadable: UpstreamError | None = None
     for configured in request.config.indexes_of(request.cell.torch):
         is_stable = configured in request.config.stable_indexes
         if unreadable and not is_stable:
             continue
-        url, multi_arch = _url_for_cell(request, configured), not configured.per_family
+        url = _url_for_cell(request, configured)
+        multi_arch = not configured.per_family
         index = _open(request, url)
         chips = request.config.families[request.cell.gfx].chips if multi_arch else ()
         try:
             found, broken = _newest_whole_set(request, demand, index, chips)
         except UpstreamError as error:
-            if isinstance(error, BeingPublished) or (url != index.url and isinstance(error, NotReady)):
-                raise  # it is there: files are arriving, or it refuses the user's login
+            refuses_login = url != index.url and isinstance(error, NotReady)
+            if isinstance(error, BeingPublished) or refuses_login:
+                raise  # the index is there, so no other may stand in for it
             if not (alpha and is_stable):
                 unreadable = unreadable or error
             reasons.append(f"{index.url}: it cannot be read")
@@ -76,7 +78,7 @@ def choose(request: LockRequest, demand: Demand) -> Choice:
             note = f"{version} is not the newest: {passed_over[newest]}." if newest != version else ""
             if is_stable and reasons and not alpha:
                 note = f"{version} comes from the stable index {index.url}, since {reasons[0]}."
-            choice = Choice(index, url, multi_arch, version, needs, note)
+            choice = IndexChoice(index, url, multi_arch, version, needs, note)
             if not (demand.prefers_release and version.is_prerelease):
                 return choice
             alpha = alpha or choice  # a later index may have the release
@@ -110,8 +112,8 @@ def _url_for_cell(request: LockRequest, index: Index) -> str:
 
 def _newest_whole_set(
     request: LockRequest, demand: Demand, index: TorchIndex, chips: Sequence[str]
-) -> tuple[tuple[Version, Needs] | None, dict[Version, str]]:
-    """And what is wrong with each newer one."""
+) -> tuple[tuple[Version, IndexNeeds] | None, dict[Version, str]]:
+    """The newest version that can be installed, if there is one, and what is wrong with each newer one."""
     python, offered = request.cell.python, index.versions(demand.project)
     candidates = request.memo(("candidates", index.url, demand.title), lambda: demand.candidates(offered))
     broken: dict[Version, str] = {}
@@ -135,10 +137,11 @@ def _newest_whole_set(
 
 
 def _is_being_published(index: TorchIndex, project: str, version: Version) -> bool:
-    """The night in its name comes first, since a mirror's copy of an old file may look new."""
+    """The date in the version counts before the times of its files, which may be new on a mirror."""
     now = datetime.now(UTC)
     night = re.search(r"a(20\d{6})", str(version))
     if night and night[1] < f"{now - timedelta(days=2):%Y%m%d}":
         return False
-    uploads = list(filter(None, (index.facts(file).uploaded for file in index.versions(project).get(version, ()))))
+    files = index.versions(project).get(version, ())
+    uploads = list(filter(None, (index.facts(file).uploaded for file in files)))
     return now - max(uploads) < PUBLISHING_TAKES if uploads else bool(night)

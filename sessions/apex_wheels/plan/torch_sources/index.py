@@ -16,7 +16,7 @@ from apex_wheels.plan.config import Config
 from apex_wheels.plan.general_packages import COPIED_BY_AMD, EXCLUDED, REQUIREMENTS
 from apex_wheels.plan.packages import Lacking, TorchIndex, applying, best_file, parse_requirement
 from apex_wheels.plan.torch_sources.base import Contents, LockRequest, ReadyMade
-from apex_wheels.plan.torch_sources.choice import Choice, Demand, choose
+from apex_wheels.plan.torch_sources.choice import Demand, IndexChoice, choose
 from apex_wheels.plan.torch_sources.first_hashes import FirstHashes
 from apex_wheels.plan.torch_sources.installing import Installer, pins_for, versions_in, with_pins_of
 from apex_wheels.projects.pytorch.triton import TRITON, WITHOUT_TRITON, TritonPin
@@ -25,7 +25,7 @@ from apex_wheels.records.settings import NIGHTLY
 from apex_wheels.system import process
 from apex_wheels.system.environments import create_environment, shared_environment
 from apex_wheels.system.errors import NotReady, StageFailed, UpstreamError, UsageError, redact
-from apex_wheels.system.interpreters import Interpreter, find_python
+from apex_wheels.system.interpreters import Interpreter
 from apex_wheels.system.uv import UvPip
 from apex_wheels.system.versions import major_minor, parse_version, rocm_of
 from apex_wheels.system.workspace import fingerprint
@@ -36,24 +36,9 @@ logger = logging.getLogger(__name__)
 
 class FromIndex(ReadyMade):
     @staticmethod
-    def is_chosen_by(config: Config) -> bool:
-        return True
-
-    @staticmethod
-    def is_locked_in(packages: Packages) -> bool:
-        return True
-
-    @property
-    def location(self) -> str:
-        return self.packages.index or "default"
-
-    @staticmethod
-    def find_python(version: str) -> Interpreter:
-        return find_python(version)
-
-    @staticmethod
     def lock(request: LockRequest) -> Packages:
-        cell, exact = request.cell, request.config.torch[request.cell.torch].version
+        cell = request.cell
+        exact = request.config.torch[cell.torch].version
         if not request.config.families[cell.gfx].toolchain.primary:
             return _from_default_index(request, exact)
         others = _besides_torch(request)
@@ -65,13 +50,15 @@ class FromIndex(ReadyMade):
             return packages.in_branch(torch, cell.torch) and rocm_of(torch) is not None
 
         title = f"torch {exact}" if exact else f"ROCm torch for {cell.torch}"
-        version, is_release = Version(exact) if exact else None, cell.torch != NIGHTLY and not exact
-        choice = choose(request, Demand(title, "torch", version, admits, requirements, prefers_release=is_release))
+        version = Version(exact) if exact else None
+        prefers_release = cell.torch != NIGHTLY and not exact
+        choice = choose(request, Demand(title, "torch", version, admits, requirements, prefers_release))
         return _locked(request, choice, str(choice.version))
 
     @staticmethod
     def lock_without_torch(request: LockRequest) -> Packages:
-        named, others = request.config.torch[request.cell.torch].rocm, _besides_torch(request)
+        others = _besides_torch(request)
+        named = request.config.torch[request.cell.torch].rocm
         exact = parse_version(named, "The `rocm` setting") if named else None
 
         def requirements(index: TorchIndex, rocm: Version, chips: Sequence[str]) -> list[str]:
@@ -89,7 +76,7 @@ class FromIndex(ReadyMade):
         return tuple(f"device-{chip}" for chip in chips if self.packages.multi_arch)
 
     def environment_key(self, base: Interpreter, tools: Sequence[str]) -> object:
-        return tools, self._contents(base.minor)
+        return tools, self._build_pins(base.minor)
 
     def install(
         self, config: Config, cache: Path, base: Interpreter, folder: Path, contents: Contents, log: Path | None
@@ -98,14 +85,13 @@ class FromIndex(ReadyMade):
         chips = contents.chips if self.packages.multi_arch else ()
         needs_torch = contents.with_torch and not self.packages.from_source
         torch = [packages.torch_requirement(self.packages.torch, chips)] if needs_torch else []
-        installer = Installer(
-            with_pins_of(contents.wheels, self.packages, base.minor), config, cache, python, base.minor, log
-        )
+        locked = with_pins_of(contents.wheels, self.packages, base.minor)
+        installer = Installer(locked, config, cache, python, base.minor, log)
         installer.install([*torch, *contents.requirements], contents.wheels)
         return python
 
     def sdk_home(self, config: Config, cache: Path, log: Path | None) -> Path | None:
-        """It holds no Python extension, so every Python shares one copy."""
+        """The SDK holds no Python extension, so every Python shares one copy."""
         running = "{}.{}".format(*sys.version_info)
 
         def fill(folder: Path) -> Path:
@@ -118,7 +104,7 @@ class FromIndex(ReadyMade):
 
         if self.packages.rocm is None:
             return None
-        key = fingerprint([pin for pin in self._contents(running) if pin.startswith("rocm")])
+        key = fingerprint([pin for pin in self._build_pins(running) if pin.startswith("rocm")])
         return shared_environment(cache / "sdks" / key, fill)
 
     def as_downloaded(self, cache: Path, python: str) -> Packages:
@@ -127,7 +113,7 @@ class FromIndex(ReadyMade):
         found = FirstHashes(cache, self.packages.index, python).recall(versions_in(self.packages, python))
         return self.packages.changed(first_hashes=found | self.packages.first_hashes)
 
-    def _contents(self, python: str) -> list[str]:
+    def _build_pins(self, python: str) -> list[str]:
         """The pins that can reach a build environment, so that unrelated ones do not make a second copy of it.
 
         Without a hash, only the index tells two files apart: each family's index has its own build of one version.
@@ -139,13 +125,13 @@ class FromIndex(ReadyMade):
         ]
 
 
-def pin_general(request: LockRequest, lines: Sequence[str], choice: Choice | None = None) -> tuple[str, ...]:
+def pin_general(request: LockRequest, lines: Sequence[str], choice: IndexChoice | None = None) -> tuple[str, ...]:
     """Cells that need the same general packages share one answer, unless their torch index has a say in it."""
     python, patience = request.cell.python, request.config.environment.patience_seconds
-    supplied = (
-        [name for name in ("rocm", *packages.ALSO_ON_PYPI) if name in choice.needs.files] + ["torch"] if choice else []
-    )
-
+    supplied = []  # these come from the torch index or from the run, so uv must leave them out
+    if choice:
+        supplied += [name for name in ("rocm", *packages.ALSO_ON_PYPI) if name in choice.needs.files]
+        supplied.append("torch")
     supplied += request.siblings
 
     def pin(index: str | None) -> tuple[str, ...]:
@@ -172,7 +158,7 @@ def _besides_torch(request: LockRequest) -> list[str]:
     return applying(map(parse_requirement, lines), request.cell.python, but=["torch"])
 
 
-def _locked(request: LockRequest, choice: Choice, torch: str) -> Packages:
+def _locked(request: LockRequest, choice: IndexChoice, torch: str) -> Packages:
     files, general = choice.needs.files, choice.needs.general
     pins = pin_general(request, sorted(general), choice) if general else ()
     named = {parse_requirement(line).name for line in general}
@@ -214,6 +200,7 @@ def _triton(pin: TritonPin, index: TorchIndex, rocm: Version, python: str) -> st
     offered = index.versions(TRITON)
     if not offered:
         return f"{TRITON}=={pin.version}"
-    if suited := [version for version, files in offered.items() if pin.allows(version) and best_file(files, python)]:
+    suited = [version for version, files in offered.items() if pin.allows(version) and best_file(files, python)]
+    if suited:
         return f"{TRITON}=={max(suited, key=lambda version: rocm_of(version) == rocm)}"
     raise Lacking(f"PyTorch pins Triton {pin.version} at {pin.commit}, and the index has no such build")

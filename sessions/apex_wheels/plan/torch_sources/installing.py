@@ -16,7 +16,7 @@ from apex_wheels.plan.general_packages import EXCLUDED, PINS, REQUIREMENTS, fail
 from apex_wheels.plan.packages import (
     ALSO_ON_PYPI,
     Lacking,
-    SaysNothing,
+    NoRequirements,
     TorchIndex,
     applying,
     best_file,
@@ -25,19 +25,21 @@ from apex_wheels.plan.packages import (
     requirements_in,
 )
 from apex_wheels.plan.torch_sources.first_hashes import FirstHashes
+from apex_wheels.records.first_format import pin_without_marker
 from apex_wheels.records.lock import Packages
 from apex_wheels.records.manifest import MANIFEST_NAME, Manifest
+from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import NotReady, StageFailed
-from apex_wheels.system.simple_index import IndexFile, metadata_of_wheel
+from apex_wheels.system.simple_index import IndexFile
 from apex_wheels.system.uv import UvPip
 
 
 def pins_for(packages: Packages, python: str) -> dict[str, tuple[Requirement, list[str]]]:
-    """Each project's pin and hashes. A lock of an earlier release holds pins for several Pythons, with markers."""
+    """Each project's pin and hashes."""
     found = {}
     for pin in packages.pins:
         text, *hashes = pin.split(" --hash=")
-        for wanted in map(parse_requirement, applying([parse_requirement(text)], python)):
+        if wanted := pin_without_marker(parse_requirement(text), python):
             found[str(canonicalize_name(wanted.name))] = wanted, hashes
     return found
 
@@ -56,7 +58,7 @@ def with_pins_of(wheels: Sequence[Path], packages: Packages, python: str) -> Pac
 
 
 def with_new_pins(packages: Packages, pins: Sequence[str], python: str) -> Packages:
-    """Those of the pins that are for packages which it lacks."""
+    """Add the pins of those packages that are not pinned yet."""
     held = pins_for(packages, python)
     new = [pin for pin in pins if canonicalize_name(re.split(r"[= ;\[]", pin)[0]) not in held]
     return packages.changed(pins=tuple(sorted([*packages.pins, *new]))) if new else packages
@@ -82,15 +84,15 @@ class _LockedIndex(TorchIndex):
         version, hashes = self._versions[name], self._pins[name][1]
         files = self.versions(name).get(version, [])
         # The index may have gained a file of that version which suits better than the locked one.
-        file = best_file((each for each in files if f"sha256:{each.sha256}" in hashes), python)
-        if file := file or best_file(files, python):
+        locked = [each for each in files if f"sha256:{each.sha256}" in hashes]
+        if file := best_file(locked, python) or best_file(files, python):
             return file
         raise Lacking(f"{name} {version} has no wheel for Python {python}" if files else f"{name} {version} is missing")
 
     def _requirements(self, name: str, file: IndexFile, python: str, extra: str) -> list[Requirement]:
         try:
             return super()._requirements(name, file, python, extra)
-        except SaysNothing:
+        except NoRequirements:
             # Only building the `rocm` sdist would tell. Each of its extras has its package's name.
             own = re.compile(f"{name}-sdk-{extra or 'core'}(-.+)?")
             return [wanted for pinned, (wanted, _) in self._pins.items() if own.fullmatch(pinned)]
@@ -120,7 +122,8 @@ class Installer:
                 raise NotReady(f"{index.url} lacks a part of the lock: {lack.cause}.", lack.hint) from None
             by_url += self._with_hashes(needs.files)
             lines, excluded = sorted(needs.general), [*excluded, *needs.files, "torch"]
-        if unlocked := [line for line in lines if canonicalize_name(parse_requirement(line).name) not in self._pins]:
+        unlocked = [line for line in lines if canonicalize_name(parse_requirement(line).name) not in self._pins]
+        if unlocked:
             raise StageFailed(
                 f"The lock does not hold {', '.join(unlocked)}, and nothing is installed that is not locked.",
                 "Build again without APEX_WHEELS_LOCK. If a sibling project provides it, build that too.",
@@ -140,7 +143,8 @@ class Installer:
         if not all(wanted.specifier.contains(exact.version, prereleases=True) for exact in pin.specifier):
             raise StageFailed(f"{line} is required, but the lock holds {pin}.", "Add it to the recipe's `requires`.")
         extras = f"[{','.join(sorted(wanted.extras))}]" if wanted.extras else ""
-        return " --hash=".join([f"{pin.name}{extras}{f' @ {pin.url}' if pin.url else pin.specifier}", *hashes])
+        exact = f" @ {pin.url}" if pin.url else str(pin.specifier)
+        return " --hash=".join([f"{pin.name}{extras}{exact}", *hashes])
 
     def _run(self, files: dict[str, Sequence[str]], *options: str) -> None:
         uv = self._uv(files)
@@ -166,7 +170,7 @@ class Installer:
         return [" --hash=".join([line, *hashes[name]]) for name, line in lines.items()]
 
     def _download(self, lines: Sequence[str]) -> list[tuple[str, str]]:
-        """Into uv's cache, where the install finds them. Returns their names and hashes."""
+        """Download the files into uv's cache, where the install finds them. Returns their names and hashes."""
         if not lines:
             return []
         uv = self._uv({REQUIREMENTS: lines})

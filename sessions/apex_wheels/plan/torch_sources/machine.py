@@ -1,6 +1,5 @@
 """The torch and the SDK that are installed on this machine, as in a container of AMD's."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.version import Version
@@ -23,6 +22,7 @@ from apex_wheels.system.versions import major_minor, parse_version
 class FromMachine(ReadyMade):
     covers_matrix = False
     preinstalled = True
+    installs_pins = False
 
     @staticmethod
     def is_chosen_by(config: Config) -> bool:
@@ -71,9 +71,6 @@ class FromMachine(ReadyMade):
                 raise with_triton_hint(error) from None
         return Packages(torch=FROM_SOURCE, triton=triton and triton.version, installed=True, tools=request.tools)
 
-    def environment_key(self, base: Interpreter, tools: Sequence[str]) -> object:
-        return None
-
     def install(
         self, config: Config, cache: Path, base: Interpreter, folder: Path, contents: Contents, log: Path | None
     ) -> Path:
@@ -84,6 +81,3 @@ class FromMachine(ReadyMade):
             install: process.Command = [uv_program(), "pip", "install", "--python", python, "--no-deps", "--no-index"]
             process.run([*install, *contents.wheels], log=log)
         return python
-
-    def sdk_home(self, config: Config, cache: Path, log: Path | None) -> Path | None:
-        return None

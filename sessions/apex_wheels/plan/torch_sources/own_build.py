@@ -9,14 +9,15 @@ from apex_wheels.plan.packages import rocm_requirement
 from apex_wheels.plan.torch_sources.base import BuiltTorch, Contents, ReadyMade, TorchSource
 from apex_wheels.projects.pytorch.triton import TRITON
 from apex_wheels.records.lock import Packages
-from apex_wheels.system.interpreters import Interpreter, find_python
+from apex_wheels.system.interpreters import Interpreter
 
 
 class OwnBuild(TorchSource):
     """`supplier` gives all but torch. `built` is None for the job that builds torch, and its wheel for the others."""
 
     def __init__(self, supplier: ReadyMade, built: BuiltTorch | None) -> None:
-        self.packages = supplier.packages
+        super().__init__(supplier.packages)
+        self.installs_pins = supplier.installs_pins
         self.built = built
         self._supplier = supplier
 
@@ -36,11 +37,12 @@ class OwnBuild(TorchSource):
         if self.built:
             return super().wheel_requirements(chips)
         packages = self.packages
-        rocm = [rocm_requirement(packages.rocm, chips if packages.multi_arch else ())] if packages.rocm else []
-        return rocm + ([f"{TRITON}=={packages.triton}"] if packages.triton else [])
-
-    def base_python(self, version: str) -> Interpreter:
-        return find_python(version)
+        requirements = []
+        if packages.rocm:
+            requirements.append(rocm_requirement(packages.rocm, chips if packages.multi_arch else ()))
+        if packages.triton:
+            requirements.append(f"{TRITON}=={packages.triton}")
+        return requirements
 
     def environment_key(self, base: Interpreter, tools: Sequence[str]) -> object:
         rest = self._supplier.environment_key(base, tools)
@@ -49,8 +51,9 @@ class OwnBuild(TorchSource):
     def install(
         self, config: Config, cache: Path, base: Interpreter, folder: Path, contents: Contents, log: Path | None
     ) -> Path:
-        wheels = [*([self.built.wheel] if self.built and contents.with_torch else []), *contents.wheels]
-        return self._supplier.install(config, cache, base, folder, replace(contents, wheels=wheels), log)
+        if self.built and contents.with_torch:
+            contents = replace(contents, wheels=[self.built.wheel, *contents.wheels])
+        return self._supplier.install(config, cache, base, folder, contents, log)
 
     def as_downloaded(self, cache: Path, python: str) -> Packages:
         return self._supplier.as_downloaded(cache, python)
