@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from apex_wheels.audit.gpu_checks import plain_name
 from apex_wheels.audit.import_trial import Trial
-from apex_wheels.audit.kernels import plain_name
 from apex_wheels.binary.libraries import host_libraries
 from apex_wheels.package.loadable import import_torch_first
 from tests.support.world import write_files

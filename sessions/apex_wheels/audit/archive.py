@@ -6,7 +6,6 @@ import functools
 import hashlib
 import io
 import stat
-import tempfile
 import zipfile
 import zlib
 from collections import Counter
@@ -18,13 +17,12 @@ from apex_wheels.audit.binaries import Binary, size_by_kind
 from apex_wheels.audit.report import Kind
 from apex_wheels.binary import elf
 from apex_wheels.binary.budget import LIMITS, Budget
-from apex_wheels.binary.window import Malformed, Window
+from apex_wheels.binary.window import Malformed, Window, spooled_file
 from apex_wheels.system.errors import StageFailed, UsageError
 from apex_wheels.system.findings import listing
 
 SOURCE_SUFFIXES = frozenset({".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".h", ".hpp", ".cuh", ".inl", ".inc"})
 _CHUNK_BYTES = 2**20
-_IN_MEMORY_BYTES = 32 * 2**20  # a larger library goes to a temporary file
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError, OverflowError)
 
 
@@ -62,7 +60,7 @@ class Archive:
         return {binary.module: binary.path for binary in self.binaries if binary.module}
 
     def text(self, name: str) -> str:
-        self.budget.text(self.members[name].size)
+        self.budget.add_text(self.members[name].size)
         return b"".join(self._chunks(name)).decode("utf-8-sig", errors="replace")
 
     def digest(self, name: str, algorithm: str) -> str:
@@ -71,7 +69,7 @@ class Archive:
         checksum = hashlib.new(algorithm)
         for chunk in self._chunks(name):
             checksum.update(chunk)
-        return _spelled(algorithm, checksum.digest())
+        return _record_digest(algorithm, checksum.digest())
 
     def _chunks(self, name: str | zipfile.ZipInfo) -> Iterator[bytes]:
         # Asked for all at once, zipfile inflates up to 1 GiB before it compares with the declared size.
@@ -80,16 +78,17 @@ class Archive:
 
     def _scan(self, entry: zipfile.ZipInfo) -> Member:
         checksum, size, is_elf = hashlib.sha256(), 0, False
-        with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as copy:
+        with spooled_file() as copy:
             for chunk in self._chunks(entry):
-                is_elf = is_elf or (not size and chunk.startswith(elf.MAGIC))
+                if size == 0:
+                    is_elf = chunk.startswith(elf.MAGIC)
                 checksum.update(chunk)
                 size += len(chunk)
                 if is_elf:
                     copy.write(chunk)
             name = entry.filename
             kinds = self._read_elf(name, Window.whole(copy)) if is_elf else {_kind_by_name(name): size}
-        return Member(size, entry.compress_size, _spelled("sha256", checksum.digest()), kinds, is_elf)
+        return Member(size, entry.compress_size, _record_digest("sha256", checksum.digest()), kinds, is_elf)
 
     def _read_elf(self, name: str, content: Window) -> dict[Kind, int]:
         parsed = elf.Elf(content)
@@ -100,7 +99,7 @@ class Archive:
 
 @contextlib.contextmanager
 def open_wheel(path: Path, *, symbols: bool) -> Iterator[Archive]:
-    """A scanned wheel. Whatever proves malformed while it is open becomes a refusal."""
+    """Scan a wheel, keeping its symbols if `symbols`. `Malformed` inside the `with` block becomes `StageFailed`."""
     if not path.is_file():
         cause = f"{path} is not a regular file." if path.exists() else f"There is no file {path}."
         raise UsageError(cause, "Name one .whl file.")
@@ -123,7 +122,7 @@ def open_wheel(path: Path, *, symbols: bool) -> Iterator[Archive]:
 
 
 class _BoundedFile(io.FileIO):
-    """zipfile reads the whole list of entries in one call, and parses it before anyone can count them."""
+    """Refuses a huge read. zipfile reads and parses the whole list of entries before we can count them."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > LIMITS.directory_bytes:
@@ -173,5 +172,5 @@ def _kind_by_name(name: str) -> Kind:
     return "sources" if suffix in SOURCE_SUFFIXES else "other"
 
 
-def _spelled(algorithm: str, digest: bytes) -> str:
+def _record_digest(algorithm: str, digest: bytes) -> str:
     return f"{algorithm}={base64.urlsafe_b64encode(digest).rstrip(b'=').decode()}"

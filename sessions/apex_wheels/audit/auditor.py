@@ -1,24 +1,22 @@
 """One wheel through every check."""
 
-import hashlib
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
-from apex_wheels.audit import portability
+from apex_wheels.audit import gpu_checks, portability
 from apex_wheels.audit.archive import Archive, open_wheel
 from apex_wheels.audit.binaries import Binary
 from apex_wheels.audit.contents import content_problems
-from apex_wheels.audit.kernels import empty_kernel_problems
 from apex_wheels.audit.metadata import check_metadata
 from apex_wheels.audit.ops import check_ops
 from apex_wheels.audit.report import AuditReport, Expectation, FileSize, Kind, Library, Size
-from apex_wheels.audit.symbols import Resolver
+from apex_wheels.audit.symbols import SymbolResolver
 from apex_wheels.projects import PROJECTS
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.findings import Findings, listing
-from apex_wheels.system.model import read_toml
-from apex_wheels.toolchains import toolchain_named
+from apex_wheels.system.workspace import sha256_of
+from apex_wheels.toolchains import Toolchain, toolchain_named
 
 _LIBRARY_NAME = re.compile(r"\.so(\.\d+)*$")
 
@@ -31,45 +29,42 @@ def audit_wheel(wheel: Path, expect: Expectation | None = None) -> AuditReport:
         identity = check_metadata(archive, expect.requires_torch if expect else None, findings)
         ops = check_ops(archive, identity.name, expect, findings)
     binaries = sorted(archive.binaries, key=lambda binary: binary.path)
-    allowed = expect or _own_recipe(identity.name)
-    _check_gpu_code(archive, bool(allowed and allowed.partial_targets), findings)
+    allowed = expect or _packaged_recipe(identity.name)
+    _check_archive(archive, allowed.partial_targets, findings)
     if expect:
         findings.problems += content_problems(archive, expect)
 
-    needs = portability.Needs(binaries)
+    needs = portability.WheelNeeds(binaries)
     toolchain = toolchain_named(expect.toolchain) if expect else portability.wheel_toolchain(identity, binaries)
-    held = {vendor for binary in binaries for vendor in binary.toolchains}
-    if not expect and toolchain and held and toolchain not in held:  # a build's own targets say more
-        owners = listing(f"{each.vendor}'s" for each in held)
-        findings.problems.append(f"The wheel is named for {toolchain.title}, but all its GPU code is {owners}.")
-    from_host = allowed.host_libraries if allowed else ()
+    if toolchain and not expect:  # a build's GPU code has been compared with its targets already
+        _check_vendor(binaries, toolchain, findings)
     for binary in binaries:
-        findings.problems += portability.library_problems(binary, needs, toolchain, from_host)
-        _check_cpu(binary, bool(allowed and allowed.cpu_flags), findings)
-        _check_kernels(binary, findings)
-        findings.problems += empty_kernel_problems(binary, allowed.empty_kernels if allowed else ())
+        findings.problems += portability.library_problems(binary, needs, toolchain, allowed.host_libraries)
+        _check_cpu(binary, bool(allowed.cpu_flags), findings)
+        findings.problems += gpu_checks.wave_size_problems(binary)
+        findings.problems += gpu_checks.empty_kernel_problems(binary, allowed.empty_kernels)
     if toolchain:
         findings.problems += portability.package_problems(identity.requires, toolchain)
-    findings.problems += portability.tag_problems(identity.platforms, needs)
+    for tag in identity.platforms:
+        if problem := portability.tag_problem(tag, needs):
+            findings.problems.append(problem)
     if expect:
         findings.problems += portability.floor_problems(needs, expect)
 
     preloaded = [pattern for project in PROJECTS for pattern in project.preloaded_libraries(archive)]
-    resolver = Resolver(binaries, library_dirs, preloaded) if library_dirs else None
+    resolver = SymbolResolver(binaries, library_dirs, preloaded) if library_dirs else None
     if binaries and not resolver:
         findings.not_checked.append(
             "Undefined symbols: they are checked only during a build, which has the right torch."
         )
     libraries = tuple(_library(binary, needs, resolver, findings) for binary in binaries)
 
-    with wheel.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     return AuditReport(
         ok=not findings.problems,
         problems=tuple(findings.problems),
         not_checked=tuple(findings.not_checked),
         wheel=wheel.name.encode(errors="replace").decode(),
-        sha256=sha256,
+        sha256=sha256_of(wheel),
         toolchain=toolchain.name if toolchain else None,
         targets=tuple(sorted({target for library in libraries for target in library.targets})),
         prebuilt_ops=ops.prebuilt,
@@ -84,10 +79,29 @@ def audit_wheel(wheel: Path, expect: Expectation | None = None) -> AuditReport:
     )
 
 
-def _own_recipe(distribution: str) -> Recipe | None:
-    """A wheel of a project that we know is allowed what our own build of it would be."""
-    tables = (read_toml(project.recipe_file)["projects"][project.name] for project in PROJECTS)
-    return next((Recipe.model_validate(table) for table in tables if table["distribution"] == distribution), None)
+def _packaged_recipe(distribution: str) -> Recipe:
+    """A wheel of a packaged project gets the exceptions that our own build of it would. Any other gets none."""
+    for project in PROJECTS:
+        table = project.recipe_table()
+        if table["distribution"] == distribution:
+            return Recipe.model_validate(table)
+    return Recipe(distribution="unknown")
+
+
+def _check_archive(archive: Archive, may_be_partial: bool, findings: Findings) -> None:
+    not_elf = [name for name, member in archive.members.items() if _LIBRARY_NAME.search(name) and not member.is_elf]
+    if not_elf:
+        findings.problems.append(f"These are named as libraries but are not ELF files: {listing(not_elf)}.")
+    gpu_checks.check_bundles(archive.binaries, may_be_partial, findings)
+    if count := archive.budget.unverified:
+        findings.not_checked.append(f"The checksums of {count:,} compressed bundles; their targets were read.")
+
+
+def _check_vendor(binaries: list[Binary], named: Toolchain, findings: Findings) -> None:
+    found = {toolchain for binary in binaries for toolchain in binary.toolchains}
+    if found and named not in found:
+        vendors = listing(f"{toolchain.vendor}'s" for toolchain in found)
+        findings.problems.append(f"The wheel is named for {named.title}, but all its GPU code is {vendors}.")
 
 
 def _check_cpu(binary: Binary, allowed: bool, findings: Findings) -> None:
@@ -99,41 +113,9 @@ def _check_cpu(binary: Binary, allowed: bool, findings: Findings) -> None:
             findings.problems.append(f"{fact}. Drop the compiler's -march or -m flags, or list them in `cpu_flags`.")
 
 
-def _check_kernels(binary: Binary, findings: Findings) -> None:
-    groups = defaultdict(list)
-    for kernel in binary.kernels:
-        groups[kernel.target, kernel.wavefront_size].append(kernel.name)
-    for (target, size), names in groups.items():
-        if size not in binary.vendors[target].code.wave_sizes(target):
-            findings.problems.append(
-                f"{binary.path} has kernels for waves of {size} lanes, which {target} cannot run: {listing(names, 3)}."
-            )
-
-
-def _check_gpu_code(archive: Archive, may_be_partial: bool, findings: Findings) -> None:
-    if hollow := [name for name, member in archive.members.items() if _LIBRARY_NAME.search(name) and not member.is_elf]:
-        findings.problems.append(f"These are named as libraries but are not ELF files: {listing(hollow)}.")
-    for binary in archive.binaries:
-        if binary.bundles and not binary.targets:
-            findings.problems.append(f"{binary.path} has offload bundles with no GPU code in them.")
-        if partial := binary.partial_targets:
-            counts = Counter(target for bundle in binary.bundles for target in bundle.targets & partial)
-            shares = (f"{target} in {count}" for target, count in counts.items())
-            (findings.not_checked if may_be_partial else findings.problems).append(
-                f"{binary.path} has targets that only some of its {len(binary.bundles)} bundles hold, "
-                f"so some kernels are missing on those GPUs: {listing(shares)}."
-            )
-        if binary.code_elsewhere:
-            findings.not_checked.append(f"The targets of {binary.path}: its GPU code was moved out of the library.")
-    if unlisted := [binary.path for binary in archive.binaries if not binary.all_kernels_listed]:
-        findings.not_checked.append(
-            f"Some kernels of {listing(unlisted)}: they are past a limit, or have no metadata that the audit can read."
-        )
-    if count := archive.budget.unverified:
-        findings.not_checked.append(f"The checksums of {count:,} compressed bundles; their targets were read.")
-
-
-def _library(binary: Binary, needs: portability.Needs, resolver: Resolver | None, findings: Findings) -> Library:
+def _library(
+    binary: Binary, needs: portability.WheelNeeds, resolver: SymbolResolver | None, findings: Findings
+) -> Library:
     floors = needs.floors_of([binary])
     return Library(
         path=binary.path,

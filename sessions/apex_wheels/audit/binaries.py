@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from apex_wheels.audit.report import Kind
 from apex_wheels.binary.budget import Budget
 from apex_wheels.binary.elf import Elf, Linkage
 from apex_wheels.binary.gpu_code import Bundle, Kernel
+from apex_wheels.binary.window import Window
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain
 
 _BY_SECTION = {toolchain.code.section: toolchain for toolchain in TOOLCHAINS}
@@ -37,11 +38,18 @@ class Binary:
 
     @classmethod
     def read(cls, path: str, elf: Elf, budget: Budget, *, symbols: bool) -> "Binary":
+        """`path` is its name in the wheel. Symbols take much memory, so they are kept only if `symbols`."""
         linkage, imports, exports = elf.linkage(), elf.imports(), elf.exports()
         modules = frozenset(name.partition("_")[2] for name in exports if name.startswith(_ENTRY_POINTS))
-        budget.count(sum(map(len, (elf.sections, linkage.needed, linkage.search_paths, linkage.versions, modules))))
-        sections = [(_BY_SECTION[part.name], part.content) for part in elf.sections if part.name in _BY_SECTION]
-        bundles = [(vendor, bundle) for vendor, content in sections for bundle in vendor.code.bundles(content, budget)]
+        for records in (elf.sections, linkage.needed, linkage.search_paths, linkage.versions, modules):
+            budget.add_records(len(records))
+        gpu_sections = [section for section in elf.sections if section.name in _BY_SECTION]
+        bundles, vendors = [], {}
+        for section in gpu_sections:
+            vendor = _BY_SECTION[section.name]
+            for bundle in vendor.code.bundles(section.content, budget):
+                bundles.append(bundle)
+                vendors.update(dict.fromkeys(bundle.targets, vendor))
         return cls(
             path=path,
             machine=elf.machine,
@@ -49,14 +57,20 @@ class Binary:
             has_sections=bool(elf.sections),
             executable_stack=elf.needs_executable_stack(),
             cpu_level=elf.cpu_level(),
-            bundles=tuple(bundle for _, bundle in bundles),
-            vendors={target: vendor for vendor, bundle in bundles for target in bundle.targets},
-            code_elsewhere=any(not content.size for _, content in sections),
+            bundles=tuple(bundles),
+            vendors=vendors,
+            code_elsewhere=any(not section.content.size for section in gpu_sections),
             entry_points=modules,
             registers_ops=any(name.startswith(_OP_REGISTRARS) for name in imports),
             imports=imports if symbols else {},
             exports=exports if symbols else frozenset(),
         )
+
+    @classmethod
+    def from_file(cls, path: str, file: Path, budget: Budget | None = None) -> "Binary":
+        """Read an unpacked library, without its symbols."""
+        with file.open("rb") as stream:
+            return cls.read(path, Elf(Window.whole(stream)), budget or Budget(), symbols=False)
 
     @property
     def name(self) -> str:
@@ -74,7 +88,7 @@ class Binary:
 
     @property
     def partial_targets(self) -> frozenset[str]:
-        """Kernels from the other bundles fail on these GPUs."""
+        """The targets that only some bundles have. On those GPUs, the kernels of the other bundles fail."""
         native = frozenset(target for target, vendor in self.vendors.items() if vendor.code.is_native(target))
         return native - native.intersection(*(bundle.targets for bundle in self.bundles))
 

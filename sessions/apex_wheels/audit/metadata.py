@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import math
 import re
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ _EXTENSION_ABI = re.compile(r"\.cpython-(\d+[a-z]*)-[^./]+\.so$")
 
 
 @dataclass(frozen=True)
-class Identity:
+class WheelIdentity:
     name: str = ""
     version: str = ""
     tags: frozenset[Tag] = frozenset()
@@ -34,39 +35,41 @@ class Identity:
         return tuple(sorted({tag.platform for tag in self.tags}))
 
 
-def check_metadata(archive: Archive, requires_torch: str | None, findings: Findings) -> Identity:
+def check_metadata(archive: Archive, requires_torch: str | None, findings: Findings) -> WheelIdentity:
     problems = findings.problems
     identity = _from_file_name(archive.path.name, problems)
     problems += _extension_problems(archive, identity)
-    folders = {match[1] for name in archive.members if (match := _DIST_INFO.match(name))}
+    folders = {match[1] for match in map(_DIST_INFO.match, archive.members) if match}
     if len(folders) != 1:
         problems.append(f"A wheel has exactly one .dist-info folder; this has {listing(folders)}.")
         return identity
     (folder,) = folders
-    if absent := [name for name in ("METADATA", "WHEEL", "RECORD") if f"{folder}/{name}" not in archive.members]:
+    absent = [name for name in ("METADATA", "WHEEL", "RECORD") if f"{folder}/{name}" not in archive.members]
+    if absent:
         problems.append(f"{folder} lacks {listing(absent)}.")
         return identity
-    metadata, wheel = (_headers(archive, f"{folder}/{name}") for name in ("METADATA", "WHEEL"))
+    metadata = _headers(archive, f"{folder}/METADATA")
+    wheel = _headers(archive, f"{folder}/WHEEL")
     if identity.name:
         problems += _identity_problems(identity, folder, metadata, wheel)
     problems += _record_problems(archive, folder)
     requirements = _requirements(_values(metadata, "Requires-Dist"), problems)
     if requires_torch is not None:
         problems += _torch_problems(requirements, requires_torch)
-    return replace(identity, requires=tuple(canonicalize_name(each.name) for each in requirements if _binds(each)))
+    return replace(identity, requires=tuple(canonicalize_name(each.name) for each in requirements if _applies(each)))
 
 
-def _from_file_name(file_name: str, problems: list[str]) -> Identity:
+def _from_file_name(file_name: str, problems: list[str]) -> WheelIdentity:
     try:
         name, version, build, tags = parse_wheel_filename(file_name)
     except ValueError as error:
         problems.append(f"pip would refuse this file name: {error}.")
-        return Identity()
-    return Identity(name, str(version), tags, "".join(map(str, build)))
+        return WheelIdentity()
+    return WheelIdentity(name, str(version), tags, "".join(map(str, build)))
 
 
 def _headers(archive: Archive, name: str) -> Message:
-    archive.budget.parsed(archive.members[name].size, name)
+    archive.budget.check_parsable(archive.members[name].size, name)
     return HeaderParser().parsestr(archive.text(name))
 
 
@@ -82,7 +85,7 @@ def _same_version(one: str, other: str) -> bool:
     return max(len(one), len(other)) < 1000 and canonicalize_version(one) == canonicalize_version(other)
 
 
-def _identity_problems(identity: Identity, folder: str, metadata: Message, wheel: Message) -> list[str]:
+def _identity_problems(identity: WheelIdentity, folder: str, metadata: Message, wheel: Message) -> list[str]:
     problems = []
     folder_name, _, folder_version = folder.removesuffix(".dist-info").rpartition("-")
     for place, name, version in (
@@ -94,30 +97,37 @@ def _identity_problems(identity: Identity, folder: str, metadata: Message, wheel
                 f"The file name says {identity.name} {identity.version}, but {place} says {name} {version}."
             )
     named = {str(tag) for tag in identity.tags}
-    if (declared := _expanded(_values(wheel, "Tag"))) != named:
+    declared = _expanded_tags(_values(wheel, "Tag"))
+    if declared != named:
         problems.append(f"The file name has the tags {listing(named)}, but WHEEL has {listing(declared)}.")
-    if (build := _value(wheel, "Build")) != identity.build:
+    build = _value(wheel, "Build")
+    if build != identity.build:
         problems.append(f"The file name has the build tag {identity.build!r}, but WHEEL has {build!r}.")
-    if not (format_version := _value(wheel, "Wheel-Version")).startswith("1."):
+    format_version = _value(wheel, "Wheel-Version")
+    if not format_version.startswith("1."):
         problems.append(f"WHEEL has Wheel-Version {format_version!r}; installers read version 1.")
     return problems
 
 
-def _expanded(lines: list[str]) -> set[str]:
+def _expanded_tags(lines: list[str]) -> set[str]:
     """Some tools write the file name's dotted form into WHEEL, and installers accept it."""
     tags = set()
     for line in lines:
         parts = [part.split(".") for part in line.lower().split("-")]
         if len(parts) == 3 and math.prod(map(len, parts)) <= _MAX_TAGS_IN_A_LINE:
-            tags |= {f"{python}-{abi}-{system}" for python in parts[0] for abi in parts[1] for system in parts[2]}
+            tags |= {"-".join(tag) for tag in itertools.product(*parts)}
         else:
             tags.add(line)
     return tags
 
 
-def _extension_problems(archive: Archive, identity: Identity) -> list[str]:
+def _extension_problems(archive: Archive, identity: WheelIdentity) -> list[str]:
     abis = {tag.abi for tag in identity.tags}
-    foreign = [name for name in archive.members if (abi := _EXTENSION_ABI.search(name)) and f"cp{abi[1]}" not in abis]
+    foreign = []
+    for name in archive.members:
+        abi = _EXTENSION_ABI.search(name)
+        if abi and f"cp{abi[1]}" not in abis:
+            foreign.append(name)
     if abis and foreign:
         return [f"The wheel's ABI tag is {listing(abis)}, but these are built for another: {listing(foreign)}."]
     return []
@@ -140,12 +150,9 @@ def _record_problems(archive: Archive, folder: str) -> list[str]:
                 absent.append(name)
             elif algorithm not in _STRONG_HASHES:
                 unhashed.append(name)
-            elif digest.rstrip("=") != archive.digest(name, algorithm) or size not in (
-                "",
-                str(archive.members[name].size),
-            ):
+            elif digest.rstrip("=") != archive.digest(name, algorithm) or (size and size != str(archive.sizes[name])):
                 changed.append(name)
-            if len(absent) > len(archive.members) + 1000:
+            if len(absent) > len(archive.members) + 1000:  # a crafted RECORD could have millions of rows
                 break
     except csv.Error as error:
         return [f"RECORD cannot be read: {error}."]
@@ -170,23 +177,23 @@ def _requirements(lines: list[str], problems: list[str]) -> list[Requirement]:
     return requirements
 
 
-def _binds(requirement: Requirement) -> bool:
-    """For some Python. A marker that cannot be evaluated is taken to hold."""
-    pythons = ({"python_version": f"3.{minor}", "python_full_version": f"3.{minor}.0"} for minor in range(9, 20))
+def _applies(requirement: Requirement) -> bool:
+    """Whether some Python would install it without extras. A marker that cannot be evaluated counts as true."""
+    if not requirement.marker:
+        return True
+    environments = (
+        {"python_version": f"3.{minor}", "python_full_version": f"3.{minor}.0", "extra": ""} for minor in range(9, 20)
+    )
     try:
-        return not requirement.marker or any(requirement.marker.evaluate(python | {"extra": ""}) for python in pythons)
+        return any(map(requirement.marker.evaluate, environments))
     except (ValueError, KeyError, RecursionError):
         return True
 
 
 def _torch_problems(requirements: list[Requirement], torch: str) -> list[str]:
     named = [entry for entry in requirements if canonicalize_name(entry.name) == "torch"]
-    binding = [entry for entry in named if entry.marker is None]
-    pinned = any(
-        clause.operator in ("==", "===") and _same_version(clause.version, torch)
-        for entry in binding
-        for clause in entry.specifier
-    )
-    if pinned and all(entry.specifier.contains(torch, prereleases=True) for entry in binding):
+    clauses = [clause for entry in named if entry.marker is None for clause in entry.specifier]
+    pinned = any(clause.operator in ("==", "===") and _same_version(clause.version, torch) for clause in clauses)
+    if pinned and all(clause.contains(torch, prereleases=True) for clause in clauses):
         return []
     return [f"Requires-Dist must pin torch=={torch}; it has {listing(map(str, named))}."]

@@ -5,11 +5,12 @@ import json
 import re
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 from apex_wheels.binary.gpu_code import Provider
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain
 
-# Of torch, Python and the compiler. Each vendor names its own.
+# The headers of torch, Python and the compiler. Each vendor's are in its `GpuCode`.
 _HEADERS = (
     r"(ATen|c10|caffe2|torch|pybind11|TH|THC|THH|THCUNN|sys|bits|linux)/.*",
     r"(Python|assert|ctype|dlfcn|errno|fcntl|float|inttypes|limits|math|omp|pthread|std\w+|string|time|unistd)\.h",
@@ -17,7 +18,7 @@ _HEADERS = (
 )
 _LOADER = Provider("system", (r"ld-linux[\w-]*\.so\.\d", r"ld64\.so\.\d"))
 _TORCH = (
-    # These only load others, so being empty excuses no symbol.
+    # These only load other libraries, and define nothing themselves.
     Provider("torch", (r"lib(shm|torch|torch_global_deps)\.so",)),
     Provider(
         "torch",
@@ -41,21 +42,18 @@ class Manylinux:
 
 @functools.cache
 def manylinux_policies() -> tuple[Manylinux, ...]:
-    """Oldest first."""
+    """The policies of auditwheel, oldest first."""
     rows = json.loads(resources.files("auditwheel").joinpath("policy/manylinux-policy.json").read_bytes())
-    return tuple(
-        Manylinux(
-            glibc=row["name"].removeprefix("manylinux_").replace("_", "."),
-            aliases=tuple(row["aliases"]),
-            libraries=frozenset(row["lib_whitelist"]),
-            versions={
-                machine: frozenset(f"{family}_{version}" for family in families for version in families[family])
-                for machine, families in row["symbol_versions"].items()
-            },
-        )
-        for row in sorted(rows, key=lambda row: -row["priority"])
-        if row["name"].startswith("manylinux_")
-    )
+    rows.sort(key=lambda row: -row["priority"])
+    return tuple(_policy(row) for row in rows if row["name"].startswith("manylinux_"))
+
+
+def _policy(row: dict[str, Any]) -> Manylinux:
+    versions = {}
+    for machine, families in row["symbol_versions"].items():
+        versions[machine] = frozenset(f"{family}_{version}" for family in families for version in families[family])
+    glibc = row["name"].removeprefix("manylinux_").replace("_", ".")
+    return Manylinux(glibc, tuple(row["aliases"]), frozenset(row["lib_whitelist"]), versions)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,7 +69,8 @@ def vendor_of(soname: str) -> Toolchain | None:
 
 
 def is_system(soname: str) -> bool:
-    return (provider := provider_of(soname)) is not None and provider.kind == "system"
+    provider = provider_of(soname)
+    return provider is not None and provider.kind == "system"
 
 
 def is_external_header(name: str) -> bool:

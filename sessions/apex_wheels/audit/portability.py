@@ -3,6 +3,7 @@
 import platform
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from importlib.metadata import Distribution
@@ -12,12 +13,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from apex_wheels.audit.binaries import Binary
-from apex_wheels.audit.metadata import Identity
+from apex_wheels.audit.metadata import WheelIdentity
 from apex_wheels.audit.policy import Manylinux, manylinux_policies, provider_of, vendor_of
 from apex_wheels.audit.report import Expectation
 from apex_wheels.binary.budget import Budget
-from apex_wheels.binary.elf import Elf, is_host_library
-from apex_wheels.binary.window import Malformed, Window
+from apex_wheels.binary.elf import is_host_library
+from apex_wheels.binary.window import Malformed
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.findings import listing
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain
@@ -32,17 +33,16 @@ _PREFIX_DEPTH = 3  # lib/python3.N/site-packages: a search path may climb to the
 def earned_platform_tag(unpacked_wheel: Path) -> str:
     """The oldest manylinux tag that the libraries under a folder fit, else `linux_<machine>`."""
     binaries, budget = [], Budget()
-    for path in sorted(path for path in unpacked_wheel.rglob("*") if path.is_file() and is_host_library(path)):
-        with path.open("rb") as file:
+    for path in sorted(unpacked_wheel.rglob("*")):
+        if path.is_file() and is_host_library(path):
             try:
-                name = str(path.relative_to(unpacked_wheel))
-                binaries.append(Binary.read(name, Elf(Window.whole(file)), budget, symbols=False))
+                binaries.append(Binary.from_file(str(path.relative_to(unpacked_wheel)), path, budget))
             except Malformed as error:
                 raise StageFailed(f"Cannot read {path}: {error}.", "Build it again.") from None
-    return Needs(binaries).earned_tag()
+    return WheelNeeds(binaries).earned_tag()
 
 
-class Needs:
+class WheelNeeds:
     """What the libraries of one wheel need from outside it."""
 
     def __init__(self, binaries: Sequence[Binary]) -> None:
@@ -59,18 +59,20 @@ class Needs:
         """The newest version asked of each family of system symbols, such as {"GLIBC": "2.34"}."""
         floors: dict[str, str] = {}
         for name in self._system_versions(binaries):
-            if name.startswith("GLIBC_ABI_"):  # a feature, which came with some release
-                name = next((f"GLIBC_{one.glibc}" for one in self.policies if name in one.versions[self.machine]), name)
-            if match := _SYMBOL_VERSION.fullmatch(name):
-                floors[match[1]] = max(floors.get(match[1], "0"), match[2], key=_numbers)
+            match = _SYMBOL_VERSION.fullmatch(self._numbered(name))
+            if match:
+                family, version = match.groups()
+                floors[family] = max(floors.get(family, "0"), version, key=_numbers)
         return floors
 
     def earned_tag(self) -> str:
         if len(self.machines) < 2 and self.policies:
-            # A glibc newer than every policy still names a tag.
-            for glibc in (*(policy.glibc for policy in self.policies), self.floors.get("GLIBC", "0")):
+            # The wheel's own glibc comes last, so that one which is newer than every policy still gets a tag.
+            candidates = [*(policy.glibc for policy in self.policies), self.floors.get("GLIBC", "0")]
+            for glibc in candidates:
                 if _numbers(glibc) >= _numbers(_OLDEST_EARNED) and not self.beyond(glibc):
-                    return "manylinux_{}_{}_{}".format(*_numbers(glibc)[:2], self.machine)
+                    major, minor = _numbers(glibc)[:2]
+                    return f"manylinux_{major}_{minor}_{self.machine}"
         return f"linux_{self.machine}"
 
     def beyond(self, glibc: str) -> list[str]:
@@ -79,18 +81,27 @@ class Needs:
         if _exceeds(self.floors.get("GLIBC", "0"), glibc):
             excess.append(f"GLIBC_{self.floors['GLIBC']}")
         older = [policy for policy in self.policies if not _exceeds(policy.glibc, glibc)]
-        return excess + (self._outside(older[-1]) if older else [])
+        if older:
+            excess += self._outside(older[-1])
+        return excess
 
     def _outside(self, policy: Manylinux) -> list[str]:
+        """The symbol versions and system libraries that the wheel needs and the policy does not promise."""
+        newest = self.policies[-1]
         versions = {f"{family}_{floor}" for family, floor in self.floors.items() if family != "GLIBC"}
         versions |= {name for name in self._system_versions(self.binaries) if not _SYMBOL_VERSION.fullmatch(name)}
-        # A policy speaks only of some families of versions.
-        families = {name.partition("_")[0] for name in self.policies[-1].versions[self.machine]}
-        later_libraries = self.policies[-1].libraries - policy.libraries
-        return [
-            *(name for name in versions - policy.versions[self.machine] if name.partition("_")[0] in families),
-            *(name for name in later_libraries if self.suppliers.get(name) == "system"),
-        ]
+        versions -= policy.versions[self.machine]
+        known_families = {name.partition("_")[0] for name in newest.versions[self.machine]}
+        libraries = [name for name in newest.libraries - policy.libraries if self.suppliers.get(name) == "system"]
+        return [name for name in versions if name.partition("_")[0] in known_families] + libraries
+
+    def _numbered(self, version: str) -> str:
+        """For a feature such as GLIBC_ABI_DT_RELR, the first glibc that has it. Any other name stays as it is."""
+        if version.startswith("GLIBC_ABI_"):
+            for policy in self.policies:
+                if version in policy.versions[self.machine]:
+                    return f"GLIBC_{policy.glibc}"
+        return version
 
     def _system_versions(self, binaries: Iterable[Binary]) -> set[str]:
         pairs = {pair for binary in binaries for pair in binary.linkage.versions}
@@ -99,25 +110,25 @@ class Needs:
     def _supplier(self, soname: str) -> str:
         if soname in self.bundled:
             return "wheel"
-        if not (provider := provider_of(soname)):
+        provider = provider_of(soname)
+        if not provider:
             return "unknown"
-        return vendor.name if provider.kind == "runtime" and (vendor := vendor_of(soname)) else provider.kind
+        vendor = vendor_of(soname)
+        return vendor.name if vendor and provider.kind == "runtime" else provider.kind
 
 
-def wheel_toolchain(identity: Identity, binaries: Sequence[Binary]) -> Toolchain | None:
-    """The vendor that a stranger's wheel claims in its name, else the only one whose code it holds."""
+def wheel_toolchain(identity: WheelIdentity, binaries: Sequence[Binary]) -> Toolchain | None:
+    """The vendor in the wheel's name or version, or else the only one whose code it holds."""
+    title = f"{identity.name} {identity.version}"
     for toolchain in TOOLCHAINS:
-        if (
-            toolchain.name in f"{identity.name} {identity.version}"
-            and toolchain.name not in toolchain.code.borrowed_names
-        ):
+        if toolchain.name in title and toolchain.name not in toolchain.code.borrowed_names:
             return toolchain
     found = {toolchain for binary in binaries for toolchain in binary.toolchains}
     return found.pop() if len(found) == 1 else None
 
 
 def library_problems(
-    binary: Binary, needs: Needs, toolchain: Toolchain | None, from_host: Sequence[str] = ()
+    binary: Binary, needs: WheelNeeds, toolchain: Toolchain | None, from_host: Sequence[str] = ()
 ) -> list[str]:
     """A library that `from_host` allows still costs the wheel its manylinux tag."""
     if not binary.has_sections:
@@ -125,20 +136,24 @@ def library_problems(
     problems = []
     needed = binary.linkage.needed
     allowed = {name for name in needed for pattern in from_host if fnmatchcase(name, pattern)}
-    if unknown := [name for name in needed if needs.suppliers[name] == "unknown" and name not in allowed]:
+    unknown = [name for name in needed if needs.suppliers[name] == "unknown" and name not in allowed]
+    if unknown:
         problems.append(
             f"{binary.path} needs {listing(unknown)}, which neither the wheel, torch, "
             "the GPU runtime nor every Linux supplies."
         )
-    for own in {toolchain} if toolchain else binary.toolchains:
-        if foreign := [name for name in needed if vendor_of(name) not in (None, own)]:  # a copy inside is no excuse
+    own_toolchains = {toolchain} if toolchain else binary.toolchains
+    for own in own_toolchains:
+        foreign = [name for name in needed if vendor_of(name) not in (None, own)]  # even if the wheel has a copy
+        if foreign:
             problems.append(f"{binary.path} is for {own.title} but needs the other vendor's {listing(foreign)}.")
     if binary.executable_stack:
         problems.append(
             f"{binary.path} asks for an executable stack, so glibc 2.41 and later refuse to load it. "
             "Link it with `-z noexecstack`."
         )
-    if leaks := [path or "(the current folder)" for path in binary.linkage.search_paths if _leaks(binary.path, path)]:
+    leaks = [path or "(the current folder)" for path in binary.linkage.search_paths if _leaks(binary.path, path)]
+    if leaks:
         problems.append(f"{binary.path} searches paths of the machine that built it: {listing(leaks)}.")
     return problems
 
@@ -150,24 +165,33 @@ def other_vendor_of(package: str, toolchain: Toolchain) -> str | None:
 
 
 def package_problems(required: Sequence[str], toolchain: Toolchain) -> list[str]:
-    foreign = {name: vendor for name in required if (vendor := other_vendor_of(name, toolchain))}
+    foreign = defaultdict(list)
+    for name in required:
+        if vendor := other_vendor_of(name, toolchain):
+            foreign[vendor].append(name)
     return [
-        f"The wheel is for {toolchain.title}, but requires {vendor}'s {listing(foreign)}. If the project "
+        f"The wheel is for {toolchain.title}, but requires {vendor}'s {listing(names)}. If the project "
         "works without, name each in the recipe's `drop_requirements`."
-        for vendor in set(foreign.values())
+        for vendor, names in foreign.items()
     ]
 
 
 def indirect_package_problem(
     required: Iterable[str], installed: Iterable[Distribution], toolchain: Toolchain
 ) -> str | None:
-    """`installed` is what the requirements bring. Mere bindings do no harm, and no recipe can drop them."""
+    """Find a requirement that leads to another vendor's libraries, among the `installed` packages.
+
+    A package without libraries only holds bindings, which do no harm.
+    """
     by_name = {str(canonicalize_name(each.name)): each for each in installed}
     for direct in required:
         reached = [direct]
-        for name in (name for name in reached if name in by_name):
+        for name in reached:  # the list grows as the loop runs
+            if name not in by_name:
+                continue
             has_libraries = any(".so" in file.suffixes for file in by_name[name].files or ())
-            if has_libraries and (vendor := other_vendor_of(name, toolchain)):
+            vendor = other_vendor_of(name, toolchain)
+            if vendor and has_libraries:
                 return (
                     f"The wheel is for {toolchain.title}, but requires {vendor}'s {name}, through {direct}. If the "
                     f"project works without, name {direct} in the recipe's `drop_requirements`."
@@ -177,29 +201,26 @@ def indirect_package_problem(
     return None
 
 
-def tag_problems(platforms: Iterable[str], needs: Needs) -> list[str]:
-    problems = []
-    aliases = {alias: policy.glibc for policy in manylinux_policies() for alias in policy.aliases}
-    for tag in platforms:
-        if not (match := _LINUX_TAG.fullmatch(tag)):
-            if needs.binaries:
-                problems.append(f"The platform tag {tag} is false: the wheel holds Linux libraries.")
-            elif tag != "any":
-                problems.append(f"The wheel is for {tag}, and only Linux binaries can be audited.")
-            continue
-        kind, major, minor, machine = match.groups()
-        if others := set(needs.machines) - {machine}:
-            problems.append(f"The platform tag {tag} is false: the wheel holds libraries for {listing(others)}.")
-        elif kind.startswith("musl") and "GLIBC" in needs.floors:
-            problems.append(f"The platform tag {tag} is false: the wheel needs glibc.")
-        elif kind.startswith("many") and (excess := needs.beyond(aliases.get(kind, f"{major}.{minor}"))):
-            problems.append(
-                f"The platform tag {tag} is false: the wheel needs {listing(excess)}, which means {needs.earned_tag()}."
-            )
-    return problems
+def tag_problem(tag: str, needs: WheelNeeds) -> str | None:
+    false_tag = f"The platform tag {tag} is false"
+    match = _LINUX_TAG.fullmatch(tag)
+    if not match:
+        if needs.binaries:
+            return f"{false_tag}: the wheel holds Linux libraries."
+        return None if tag == "any" else f"The wheel is for {tag}, and only Linux binaries can be audited."
+    kind, major, minor, machine = match.groups()
+    if other_machines := set(needs.machines) - {machine}:
+        return f"{false_tag}: the wheel holds libraries for {listing(other_machines)}."
+    if kind.startswith("musl") and "GLIBC" in needs.floors:
+        return f"{false_tag}: the wheel needs glibc."
+    if kind.startswith("many"):
+        aliases = {alias: policy.glibc for policy in manylinux_policies() for alias in policy.aliases}
+        if excess := needs.beyond(aliases.get(kind, f"{major}.{minor}")):
+            return f"{false_tag}: the wheel needs {listing(excess)}, which means {needs.earned_tag()}."
+    return None
 
 
-def floor_problems(needs: Needs, expect: Expectation) -> list[str]:
+def floor_problems(needs: WheelNeeds, expect: Expectation) -> list[str]:
     problems = []
     for family, ceiling in (("GLIBC", expect.max_glibc), ("GLIBCXX", expect.max_glibcxx)):
         if _exceeds(needs.floors.get(family, "0"), ceiling):
@@ -214,14 +235,16 @@ def floor_problems(needs: Needs, expect: Expectation) -> list[str]:
 
 
 def _leaks(library: str, search_path: str) -> bool:
-    if not (origin := _ORIGIN.match(search_path)):
+    """Whether the search path leads out of the environment that the wheel is installed in."""
+    origin = _ORIGIN.match(search_path)
+    if not origin:
         return True
     reached = posixpath.normpath(f"./{posixpath.dirname(library)}/{search_path[origin.end() :]}")
     return reached.split("/").count("..") > _PREFIX_DEPTH
 
 
 def _numbers(version: str) -> tuple[int, ...]:
-    """Comparable, with 2.28 equal to 2.28.0."""
+    """A key for comparing versions, in which 2.28 equals 2.28.0."""
     return (*map(int, version.split(".")), 0, 0, 0)[:4]
 
 

@@ -1,6 +1,7 @@
 """Whether each undefined symbol is defined where the loader will look for it."""
 
 import functools
+import itertools
 import re
 import sysconfig
 from collections import deque
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from apex_wheels.audit.binaries import Binary
-from apex_wheels.audit.kernels import plain_name
+from apex_wheels.audit.gpu_checks import plain_name
 from apex_wheels.audit.policy import is_system, provider_of
 from apex_wheels.binary.elf import Elf
 from apex_wheels.binary.window import Malformed, Window
@@ -22,7 +23,7 @@ _EMPTY_BYTES = 2**20  # a library that defines nothing is far smaller
 # `import torch` loads this one and its needs globally, so they serve every extension.
 _GLOBAL_LIBRARY = "libtorch_global_deps.so"
 _MULTIARCH = sysconfig.get_config_var("MULTIARCH") or ""
-_SYSTEM_DIRS = (f"/usr/lib/{_MULTIARCH}", f"/lib/{_MULTIARCH}", "/usr/lib64", "/lib64", "/usr/lib")
+_SYSTEM_DIRS = tuple(map(Path, (f"/usr/lib/{_MULTIARCH}", f"/lib/{_MULTIARCH}", "/usr/lib64", "/lib64", "/usr/lib")))
 
 
 @dataclass(frozen=True)
@@ -35,22 +36,22 @@ class _Loaded:
         return self.exports <= _LINKER_SYMBOLS
 
 
-class Resolver:
+class SymbolResolver:
     def __init__(self, binaries: Sequence[Binary], library_dirs: Sequence[Path], preloaded: Sequence[str] = ()) -> None:
         """`preloaded` are patterns for libraries that the wheel loads globally before its own."""
-        self._preloaded = [path.name for folder in library_dirs for name in preloaded for path in folder.glob(name)]
+        self._preloaded: list[str] = []
+        for folder, pattern in itertools.product(library_dirs, preloaded):
+            self._preloaded += [path.name for path in folder.glob(pattern)]
         self._binaries = binaries
         self._given_dirs = library_dirs
-        self._dirs = list(library_dirs)
-        self._loaded: dict[str, _Loaded] = {
-            name: _Loaded(binary.linkage.needed, binary.exports)
-            for binary in binaries
-            for name in (binary.name, binary.linkage.soname)
-            if name
-        }
+        self._dirs = list(library_dirs)  # grows by the search paths of each library that is read
+        self._loaded: dict[str, _Loaded] = {}
+        for binary in binaries:
+            for name in (binary.name, binary.linkage.soname or binary.name):
+                self._loaded[name] = _Loaded(binary.linkage.needed, binary.exports)
 
     def check(self, binary: Binary, findings: Findings) -> Literal["resolved", "missing", "not checked"]:
-        # The floors answer for the system's versioned symbols.
+        # The system's versioned symbols are covered by the check of the platform tag.
         wanted = {
             name
             for name, library in binary.imports.items()
@@ -61,17 +62,18 @@ class Resolver:
             findings.problems.append(f"{binary.path} needs {listing(absent)}, which this torch lacks.")
             return "missing"
 
-        unreadable = self._search(binary, wanted)
-        if wanted:
+        undefined, unreadable = self._search(binary, wanted)
+        if undefined:
             unreadable += self._empty_libraries
-        excused = {name: {symbol for symbol in wanted if _may_define(name, symbol)} for name in unreadable}
+        # A library that cannot be read here, such as the driver's, may define the symbols that look like its own.
+        excused = {name: {symbol for symbol in undefined if _may_define(name, symbol)} for name in unreadable}
         unknown = {symbol for symbols in excused.values() for symbol in symbols}
         if unknown:
             blamed = [name for name, symbols in excused.items() if symbols]
             findings.not_checked.append(
                 f"{binary.path}: {len(unknown)} undefined symbol(s) may be in {listing(blamed)}, empty or absent here."
             )
-        if missing := wanted - unknown:
+        if missing := undefined - unknown:
             findings.problems.append(
                 f"{binary.path} would fail to load: neither this torch nor its other libraries define "
                 f"{listing(map(_shown, missing))}."
@@ -81,37 +83,47 @@ class Resolver:
 
     @functools.cached_property
     def _empty_libraries(self) -> list[str]:
-        """These count whether or not a library needs them: the linker drops a need that binds no symbol."""
-        paths = (path for folder in self._given_dirs for path in folder.glob("*.so*") if provider_of(path.name))
-        small = (path for path in paths if path.is_file() and path.stat().st_size < _EMPTY_BYTES)
-        return [path.name for path in small if (library := self._load(path.name)) and library.is_empty]
+        """Stubs that define nothing. The linker drops a need that binds no symbol, so `_search` may not meet them."""
+        names = []
+        for folder in self._given_dirs:
+            for path in folder.glob("*.so*"):
+                if provider_of(path.name) and path.is_file() and path.stat().st_size < _EMPTY_BYTES:
+                    library = self._load(path.name)
+                    if library and library.is_empty:
+                        names.append(path.name)
+        return names
 
-    def _search(self, binary: Binary, wanted: set[str]) -> list[str]:
-        """Strike from `wanted` what the library's needs define, and name those that are empty or absent."""
+    def _search(self, binary: Binary, wanted: set[str]) -> tuple[set[str], list[str]]:
+        """Returns the symbols that no library in reach defines, and the libraries that are empty or absent."""
         queue = deque(binary.linkage.needed)
         if self._load(_GLOBAL_LIBRARY):
             queue.append(_GLOBAL_LIBRARY)
         queue += self._preloaded
-        # A helper such as torch's SHMEM library links too little, and sees all that the library which loads it does.
+        # A library also sees the symbols of the one that loads it. torch's SHMEM library depends on that.
         names = {binary.name, binary.linkage.soname}
         queue += [other.name for other in self._binaries if not names.isdisjoint(other.linkage.needed)]
-        seen, unreadable = set(), []
-        while queue and wanted:
-            if (name := queue.popleft()) in seen:
+        undefined, unreadable, seen = wanted, [], set()
+        while queue and undefined:
+            name = queue.popleft()
+            if name in seen:
                 continue
             seen.add(name)
-            if library := self._load(name):
-                wanted -= wanted & library.exports
+            library = self._load(name)
+            if library:
+                undefined = undefined - library.exports
                 queue += library.needed
             if not library or library.is_empty:
                 unreadable.append(name)
-        return unreadable
+        return undefined, unreadable
 
     def _load(self, soname: str) -> _Loaded | None:
         if soname not in self._loaded and "/" not in soname:
-            system = map(Path, () if _belongs_to_torch(soname) else _SYSTEM_DIRS)
-            if path := next(filter(Path.is_file, (folder / soname for folder in (*self._dirs, *system))), None):
-                self._loaded[soname] = self._read(path)
+            system_dirs = () if _belongs_to_torch(soname) else _SYSTEM_DIRS
+            for folder in (*self._dirs, *system_dirs):
+                path = folder / soname
+                if path.is_file():
+                    self._loaded[soname] = self._read(path)
+                    break
         return self._loaded.get(soname)
 
     def _read(self, path: Path) -> _Loaded:

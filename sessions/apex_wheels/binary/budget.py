@@ -1,4 +1,4 @@
-"""Bounds on the work that one wheel can ask for, however it spreads that work over its files."""
+"""Limits on the time and memory that reading one wheel may take."""
 
 from apex_wheels.binary.window import Malformed
 from apex_wheels.system.model import Model
@@ -27,27 +27,29 @@ LIMITS = Limits()
 
 
 class Budget:
+    """Counts the work done for all files of one wheel, and raises `Malformed` when it passes a limit."""
+
     def __init__(self) -> None:
         self.limits = LIMITS
-        self.unverified = 0  # compressed bundles whose checksum was left out
+        self.unverified = 0  # compressed bundles whose checksum was not verified
         self._records = self._text = self._unpacked = self._verified = self._kernels = self._kernel_names = 0
 
-    def count(self, records: int) -> None:
+    def add_records(self, records: int) -> None:
         self._records += records
         if self._records > self.limits.records:
             raise Malformed(f"it is past the limit of {self.limits.records:,} sections, needs, bundles and includes")
 
-    def text(self, size: int) -> None:
+    def add_text(self, size: int) -> None:
         self._text += size
         if self._text > self.limits.text_bytes:
             raise Malformed(f"its metadata and JIT sources are past the limit of {self.limits.text_bytes:,} bytes")
 
-    def parsed(self, size: int, what: str) -> None:
+    def check_parsable(self, size: int, what: str) -> None:
         """A parser's tree takes far more time and memory than the text does."""
         if size > self.limits.parsed_bytes:
             raise Malformed(f"{what} is past the limit of {self.limits.parsed_bytes:,} bytes")
 
-    def unpacked(self, size: int) -> None:
+    def add_unpacked(self, size: int) -> None:
         self._unpacked += size
         if self._unpacked > self.limits.unpacked_bundle_bytes:
             raise Malformed(f"its GPU code unpacks past the limit of {self.limits.unpacked_bundle_bytes:,} bytes")

@@ -19,11 +19,13 @@ _MACHINES = {3: "i686", 21: "ppc64le", 22: "s390x", 40: "armv7l", 62: "x86_64", 
 _X86 = ("i686", "x86_64")
 _GPU_MACHINES = (190, 224)  # EM_CUDA, EM_AMDGPU
 _LOADABLE = (2, 3)  # ET_EXEC, ET_DYN
-_SYMTAB, _DYNAMIC, _NOBITS, _DYNSYM, _VERNEED, _VERSYM = 2, 6, 8, 11, 0x6FFFFFFE, 0x6FFFFFFF
-_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
-_LOCAL, _GLOBAL = 0, 1
+_SYMTAB, _DYNAMIC, _NOBITS, _DYNSYM, _VERNEED, _VERSYM = 2, 6, 8, 11, 0x6FFFFFFE, 0x6FFFFFFF  # kinds of section
+_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29  # tags in the dynamic section
+_LOCAL, _GLOBAL = 0, 1  # bindings of a symbol
 _INTERPRETER, _NOTES, _STACK = 3, 4, 0x6474E551  # kinds of segment
-_EXECUTABLE = 1
+_EXECUTABLE = 1  # a segment's flag
+_32_BIT, _64_BIT = 1, 2
+_BYTE_ORDERS = {1: "<", 2: ">"}
 _PROPERTIES, _X86_ISA_NEEDED = 5, 0xC0008002
 _MAX_SEGMENTS = _MAX_NOTES = 64
 _MAX_DYNAMIC_RECORDS = 4096
@@ -31,7 +33,9 @@ _MAX_DYNAMIC_TEXT = 2**16
 
 
 class _Layouts(NamedTuple):
-    header: str  # type, machine, segment table, section table, the entry size and count of each, index of the names
+    """The `struct` format of each record, which skips the fields that are not needed."""
+
+    header: str
     segment: str  # type, flags, offset, size, alignment; the 32-bit form has the flags after the size
     section: str  # name, type, address, offset, size, link
     dynamic: str
@@ -39,9 +43,21 @@ class _Layouts(NamedTuple):
 
 
 _LAYOUTS = {
-    1: _Layouts("HH8xII6xHHHHH", "II8xI4xII", "II4xIIII12x", "II", "I8xBxH"),
-    2: _Layouts("HH12xQQ6xHHHHH", "IIQ16xQ8xQ", "II8xQQQI20x", "QQ", "IBxH16x"),
+    _32_BIT: _Layouts("HH8xII6xHHHHH", "II8xI4xII", "II4xIIII12x", "II", "I8xBxH"),
+    _64_BIT: _Layouts("HH12xQQ6xHHHHH", "IIQ16xQ8xQ", "II8xQQQI20x", "QQ", "IBxH16x"),
 }
+
+
+class _Header(NamedTuple):
+    type: int
+    machine: int
+    segments_offset: int
+    sections_offset: int
+    segment_size: int
+    segment_count: int
+    section_size: int
+    section_count: int
+    names_section: int
 
 
 class Section(NamedTuple):
@@ -91,57 +107,83 @@ class _Strings:
 class Elf:
     def __init__(self, file: Window) -> None:
         magic, width, order = file.unpack("4sBB", 0, "the ELF header")
-        if magic != MAGIC or width not in _LAYOUTS or order not in (1, 2):
+        if magic != MAGIC or width not in _LAYOUTS or order not in _BYTE_ORDERS:
             raise Malformed("the ELF header is corrupt")
-        self._order = "<" if order == 1 else ">"
-        self._file, self._width, self._layouts = file, width, _LAYOUTS[width]
-        kind, machine, segments, sections, *sizes = file.unpack(
-            self._order + self._layouts.header, 16, "the ELF header"
-        )
-        self._segment_table, self._section_table = (segments, *sizes[:2]), (sections, *sizes[2:])
+        self._file = file
+        self._width = width
+        self._order = _BYTE_ORDERS[order]
+        self._layouts = _LAYOUTS[width]
+        self._header = _Header(*file.unpack(self._order + self._layouts.header, 16, "the ELF header"))
+        machine = self._header.machine
         self.machine = _MACHINES.get(machine, f"machine_{machine}")
         self.is_gpu_code = machine in _GPU_MACHINES
-        self.is_host_library = kind in _LOADABLE and not self.is_gpu_code
+        self.is_host_library = self._header.type in _LOADABLE and not self.is_gpu_code
 
     @functools.cached_property
     def sections(self) -> list[Section]:
-        return self._read_sections(self._file, *self._section_table) if self.is_host_library or self.is_gpu_code else []
+        header = self._header
+        if not (self.is_host_library or self.is_gpu_code) or not header.sections_offset or not header.section_count:
+            return []
+        if header.section_size != self._size_of(self._layouts.section) or header.names_section >= header.section_count:
+            raise Malformed("the section table is corrupt")
+        table = self._file.part(header.sections_offset, header.section_count * header.section_size, "the section table")
+        name_offsets, unnamed = [], []
+        for name_offset, kind, address, offset, size, link in self._records(table, self._layouts.section):
+            if kind in (0, _NOBITS):
+                offset = size = 0
+            name_offsets.append(name_offset)
+            unnamed.append(Section("", kind, self._file.part(offset, size, "a section"), link, address))
+        if sum(section.content.size for section in unnamed) > self._file.size:
+            raise Malformed("its sections overlap")
+        names = _Strings(_load(unnamed[header.names_section].content))
+        return [section._replace(name=names.at(offset)) for section, offset in zip(unnamed, name_offsets, strict=True)]
 
     @functools.cached_property
     def segments(self) -> list[Segment]:
-        start, entry_size, count = self._segment_table
-        if count and (entry_size != struct.calcsize(self._order + self._layouts.segment) or count > _MAX_SEGMENTS):
+        count, entry_size = self._header.segment_count, self._header.segment_size
+        if count and (entry_size != self._size_of(self._layouts.segment) or count > _MAX_SEGMENTS):
             raise Malformed("the segment table is corrupt")
-        rows = self._records(self._file.part(start, count * entry_size, "the segment table"), self._layouts.segment)
-        return [Segment(*row) if self._width == 2 else Segment(row[0], row[3], row[1], row[2], row[4]) for row in rows]
+        table = self._file.part(self._header.segments_offset, count * entry_size, "the segment table")
+        rows = self._records(table, self._layouts.segment)
+        if self._width == _64_BIT:
+            return [Segment(*row) for row in rows]
+        return [Segment(kind, flags, offset, size, alignment) for kind, offset, size, flags, alignment in rows]
 
     def notes(self, owner: bytes, kind: int) -> Iterator[Window]:
         what = "a note"
-        for segment in (segment for segment in self.segments if segment.type == _NOTES):
-            notes, offset, step = self._file.part(segment.offset, segment.size, what), 0, max(segment.alignment, 4)
+        for segment in self.segments:
+            if segment.type != _NOTES:
+                continue
+            notes = self._file.part(segment.offset, segment.size, what)
+            alignment = max(segment.alignment, 4)
+            offset = 0
             for _ in range(_MAX_NOTES):
                 if offset >= notes.size:
                     break
-                name_size, size, found = notes.unpack(f"{self._order}III", offset, what)
-                start = _aligned(offset + 12 + name_size, step)
-                if found == kind and notes.peek(offset + 12, len(owner) + 1) == owner + b"\0":
+                name_size, size, note_kind = notes.unpack(f"{self._order}III", offset, what)
+                name_start = offset + 12
+                start = _aligned(name_start + name_size, alignment)
+                if note_kind == kind and notes.peek(name_start, len(owner) + 1) == owner + b"\0":
                     yield notes.part(start, size, what)
-                offset = _aligned(start + size, step)
+                offset = _aligned(start + size, alignment)
 
     def needs_executable_stack(self) -> bool:
-        """Whether it asks that of the process which loads it. On x86, a library that does not say is taken to."""
+        """Whether loading this library makes the stack executable. On x86, that is the default."""
         flags = {segment.type: segment.flags for segment in self.segments}
         unstated = _EXECUTABLE if self.machine in _X86 else 0
         return _INTERPRETER not in flags and bool(flags.get(_STACK, unstated) & _EXECUTABLE)
 
     def cpu_level(self) -> str | None:
         """The level above plain x86-64, such as x86-64-v3, that the compiler or linker marked it as needing."""
-        for note in self.notes(b"GNU", _PROPERTIES) if self.machine in _X86 else ():
+        if self.machine not in _X86:
+            return None
+        for note in self.notes(b"GNU", _PROPERTIES):
             offset = 0
             while offset < min(note.size, _MAX_DYNAMIC_TEXT):
                 kind, size = note.unpack("<II", offset, "a property")
                 if kind == _X86_ISA_NEEDED:
-                    level = note.unpack("<I", offset + 8, "a property")[0].bit_length()
+                    (level_bits,) = note.unpack("<I", offset + 8, "a property")
+                    level = level_bits.bit_length()
                     return f"x86-64-v{level}" if level > 1 else None
                 offset = _aligned(offset + 8 + size, 4 * self._width)
         return None
@@ -159,16 +201,20 @@ class Elf:
                     values[tag].append(strings.at(value))
         if sum(len(text) for texts in values.values() for text in texts) > _MAX_DYNAMIC_TEXT:
             raise Malformed(f"its needs and search paths are past the limit of {_MAX_DYNAMIC_TEXT:,} characters")
-        lists = [text for text in values[_RUNPATH] + values[_RPATH] if text]
+        search_paths = []
+        for text in values[_RUNPATH] + values[_RPATH]:
+            if text:
+                search_paths += text.split(":")
         return Linkage(
             soname=next(iter(values[_SONAME]), None),
             needed=tuple(values[_NEEDED]),
-            search_paths=tuple(dict.fromkeys(path for text in lists for path in text.split(":"))),
+            search_paths=tuple(dict.fromkeys(search_paths)),
             versions=tuple(self._needed_versions().values()),
         )
 
     def exports(self) -> frozenset[str]:
-        if not (table := self._section(_DYNSYM)):
+        table = self._section(_DYNSYM)
+        if not table:
             return frozenset()
         strings = self._strings(table.link)
         symbols = self._records(table.content, self._layouts.symbol)
@@ -176,45 +222,35 @@ class Elf:
 
     def definitions(self) -> list[Symbol]:
         """The functions and variables of a 64-bit file, with the local ones unless it is stripped."""
-        if not (table := self._section(_SYMTAB) or self._section(_DYNSYM)):
+        table = self._section(_SYMTAB) or self._section(_DYNSYM)
+        if not table:
             return []
         strings, symbols = self._strings(table.link), self._records(table.content, "I4xQQ")
         return [Symbol(strings.at(name), address, size) for name, address, size in symbols if size]
 
     def imports(self) -> dict[str, str | None]:
         """The symbols that must be found at load time, each with the library that versions it, if one does."""
-        if not (table := self._section(_DYNSYM)):
+        table = self._section(_DYNSYM)
+        if not table:
             return {}
         strings, versions = self._strings(table.link), self._needed_versions()
         versym = self._section(_VERSYM)
         indexes = self._records(versym.content, "H") if versym else iter(())
         found = {}
         for name, info, section in self._records(table.content, self._layouts.symbol):
-            version = versions.get(next(indexes, (0,))[0] & 0x7FFF)
+            (index,) = next(indexes, (0,))
+            version = versions.get(index & 0x7FFF)  # the top bit only marks a hidden version
             if not section and info >> 4 == _GLOBAL:
                 found[strings.at(name)] = version[0] if version else None
         return found
 
-    def _read_sections(self, file: Window, start: int, entry_size: int, count: int, names: int) -> list[Section]:
-        if not start or not count:
-            return []
-        if entry_size != struct.calcsize(self._order + self._layouts.section) or names >= count:
-            raise Malformed("the section table is corrupt")
-        table = file.part(start, count * entry_size, "the section table")
-        nothing = file.part(0, 0, "a section")
-        headers = [
-            (name, kind, nothing if kind in (0, _NOBITS) else file.part(offset, size, "a section"), link, address)
-            for name, kind, address, offset, size, link in self._records(table, self._layouts.section)
-        ]
-        if sum(header[2].size for header in headers) > file.size:
-            raise Malformed("its sections overlap")
-        strings = _Strings(_load(headers[names][2]))
-        return [Section(strings.at(header[0]), *header[1:]) for header in headers]
-
     def _needed_versions(self) -> dict[int, tuple[str, str]]:
-        if not (section := self._section(_VERNEED)):
+        """The library and the name of each symbol version, by the index that symbols refer to it with."""
+        section = self._section(_VERNEED)
+        if not section:
             return {}
-        what, strings = "the table of symbol versions", self._strings(section.link)
+        what = "the table of symbol versions"
+        strings = self._strings(section.link)
         versions, offset, remaining = {}, 0, _MAX_DYNAMIC_RECORDS
         while True:
             count, library, first, following = section.content.unpack(f"{self._order}2xHIII", offset, what)
@@ -238,8 +274,11 @@ class Elf:
             raise Malformed("a string table is missing")
         return _Strings(_load(self.sections[index].content))
 
+    def _size_of(self, layout: str) -> int:
+        return struct.calcsize(self._order + layout)
+
     def _records(self, table: Window, layout: str) -> Iterator[tuple[Any, ...]]:
-        if table.size % struct.calcsize(self._order + layout):
+        if table.size % self._size_of(layout):
             raise Malformed("a table is cut short")
         return struct.iter_unpack(self._order + layout, _load(table))
 
@@ -249,7 +288,7 @@ def is_host_library(path: Path) -> bool:
     with path.open("rb") as file:
         try:
             return Elf(Window.whole(file)).is_host_library
-        except Malformed:  # a cut library counts, so that whoever reads it complains
+        except Malformed:  # a damaged library counts, so that its reader reports the damage
             return Window.whole(file).peek(0, len(MAGIC)) == MAGIC
 
 
@@ -258,6 +297,6 @@ def _aligned(offset: int, step: int) -> int:
 
 
 def _load(table: Window) -> bytes:
-    if table.size > (limit := LIMITS.table_bytes):
-        raise Malformed(f"a table is larger than the limit of {limit:,} bytes")
+    if table.size > LIMITS.table_bytes:
+        raise Malformed(f"a table is larger than the limit of {LIMITS.table_bytes:,} bytes")
     return table.peek(0, table.size)

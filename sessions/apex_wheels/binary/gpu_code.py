@@ -26,21 +26,21 @@ class Kernel:
 
 @dataclass(frozen=True, slots=True)
 class TunedKernel(Kernel):
-    """With what takes too long to work out for every audit."""
+    """A kernel with the figures that take too long to work out in every audit."""
 
     agprs: int  # those of the `vgprs` that are accumulation registers
     occupancy: int | None  # waves for each SIMD; None on a chip whose limits are not known
-    digest: str  # of its code, wherever that lies
+    digest: str  # of its code; it stays the same when the code only moves
 
 
 @dataclass(frozen=True)
 class Bundle:
     """The GPU code of one source file."""
 
-    targets: frozenset[str]  # those with code; an empty entry is none
+    targets: frozenset[str]  # only those whose entry is not empty
     compressed: bool
     kernels: tuple[Kernel, ...] = ()
-    kernels_listed: bool = False  # for all of its targets
+    kernels_listed: bool = False  # whether `kernels` is complete
     empty_kernels: tuple[Kernel, ...] = ()  # those with no instruction that reads, computes or writes
 
 
@@ -50,15 +50,15 @@ class Provider:
 
     kind: Literal["system", "torch", "runtime"]
     names: tuple[str, ...]
-    symbols: str | None = None  # what may live in one that cannot be read
+    symbols: str | None = None  # a pattern for what they may define, used when they cannot be read
 
     def supplies(self, soname: str) -> bool:
         return any(re.fullmatch(name, soname) for name in self.names)
 
 
 class GpuCode(abc.ABC):
-    section: str  # of a host library. The linker lays one bundle for each source file there, end to end
-    other_sections: str  # a pattern for those that only count towards the size of the GPU code
+    section: str  # the ELF section in which the linker lays the bundles end to end
+    other_sections: str  # a pattern for sections that only count towards the size of the GPU code
     target_prefixes: tuple[str, ...]  # of native and of intermediate code
     providers: tuple[Provider, ...]
     library_folders: tuple[str, ...]  # of the SDK
@@ -69,14 +69,14 @@ class GpuCode(abc.ABC):
 
     @abc.abstractmethod
     def bundles(self, section: Window, budget: Budget) -> Iterator[Bundle]:
-        """Walks them by their own sizes: a search for the magic would also find it inside a payload."""
+        """Step from each bundle to the next by its size, since the magic bytes may also occur inside one."""
 
     def tuned_kernels(self, section: Window) -> Iterator[TunedKernel | None]:
-        """Of a library that was built here. None stands for some that cannot be read."""
+        """The kernels of a library that was built here. Yields None for code that cannot be read."""
         yield None
 
     def disassemble(self, library: Path, section: Window, sdk: Path) -> Iterator[tuple[str, str]]:
-        """Pieces of the assembly of a library that was built here, each with its target. Files may be put beside it."""
+        """Yields a target and a piece of its assembly. It may write temporary files beside `library`."""
         raise StageFailed("No disassembler is known for this vendor's GPU code.", "Leave out --keep-assembly.")
 
     def canonical(self, target: str) -> str:

@@ -2,18 +2,22 @@
 
 import io
 import struct
+import tempfile
 from dataclasses import dataclass
 from typing import IO, Any, Self
 
 _SCAN_BYTES = 2**16
+_IN_MEMORY_BYTES = 32 * 2**20
 
 
 class Malformed(Exception):
-    """A binary is cut, corrupt or past a limit. The caller knows its name."""
+    """A binary is cut short, corrupt or past a limit. The caller adds the file's name to the message."""
 
 
 @dataclass(frozen=True)
 class Window:
+    """A range of a file. Offsets count from its start, and `what` names the data in an error message."""
+
     file: IO[bytes]
     start: int
     size: int
@@ -31,7 +35,7 @@ class Window:
         return self.part(offset, self.size - offset, "a header")
 
     def peek(self, offset: int, size: int) -> bytes:
-        """At most `size` bytes."""
+        """Like `read`, but returns fewer bytes where the window ends."""
         if offset >= self.size:
             return b""
         self.file.seek(self.start + offset)
@@ -52,3 +56,8 @@ class Window:
             offset += len(chunk)
             step = min(step * 8, _SCAN_BYTES)
         return self.size
+
+
+def spooled_file() -> IO[bytes]:
+    """A place for unpacked data, which moves from memory to a temporary file when it grows large."""
+    return tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)

@@ -6,12 +6,13 @@ import tokenize
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from apex_wheels.binary.budget import Budget
 from apex_wheels.projects.installed import Installed
 from apex_wheels.system.findings import Findings
 from apex_wheels.system.interpreters import Interpreter, Torch
+from apex_wheels.system.model import read_toml
 from apex_wheels.toolchains import Toolchain
 
 
@@ -44,7 +45,7 @@ class WheelContents(Protocol):
 
     @property
     def sizes(self) -> Mapping[str, int]:
-        """Of each file."""
+        """The size of each file."""
 
     @property
     def modules(self) -> Mapping[str, str]:
@@ -85,6 +86,11 @@ class Project:
     def recipe_file(self) -> Path:
         return Path(__file__).with_name(f"{self.name}.toml")
 
+    def recipe_table(self) -> dict[str, Any]:
+        """The packaged recipe, without the user's settings."""
+        table: dict[str, Any] = read_toml(self.recipe_file)["projects"][self.name]
+        return table
+
     def folder_in(self, cell_folder: Path) -> Path:
         """Where its wheel, records and logs lie."""
         return cell_folder / self.name
@@ -111,7 +117,7 @@ class Project:
         """Patterns for the files of the tree that the wheel is sure to ship, besides its package's modules."""
         return ()
 
-    def lays_out(self, distribution: str, wheel: WheelContents) -> bool:
+    def recognises(self, distribution: str, wheel: WheelContents) -> bool:
         """Whether `check_ops` knows this wheel's layout."""
         return False
 

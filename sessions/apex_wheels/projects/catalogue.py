@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex_wheels.projects import PROJECTS
-from apex_wheels.system.model import read_json, read_toml
+from apex_wheels.system.model import read_json
 
 _RUNS = Path(__file__).with_name("runs.json")
 
@@ -19,9 +19,10 @@ class Listing:
 
 
 def catalogue() -> list[Listing]:
-    runs, listings = read_json(_RUNS), []
+    runs = read_json(_RUNS)
+    listings = []
     for project in PROJECTS:
-        recipe = read_toml(project.recipe_file)["projects"][project.name]
+        recipe = project.recipe_table()
         run = runs.get(project.name, {})
         listings.append(
             Listing(

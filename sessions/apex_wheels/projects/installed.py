@@ -51,8 +51,11 @@ class Installed:
     @property
     def torch_requirement(self) -> Requirement | None:
         """Its exact pin, if it has one beside the project's own range."""
-        lines = [each for each in self.requirements if each.name.lower() == "torch"]
-        return max(lines, key=lambda each: any(part.operator == "==" for part in each.specifier), default=None)
+        named = [each for each in self.requirements if each.name.lower() == "torch"]
+        for requirement in named:
+            if any(clause.operator == "==" for clause in requirement.specifier):
+                return requirement
+        return named[0] if named else None
 
     def check_identity(self) -> str:
         """Its version. Raises if another package has taken its name."""
@@ -74,9 +77,10 @@ class Installed:
 
     def lacking_for(self, extra: str) -> list[str]:
         """What one of its extras brings, directly or not, and this environment lacks. pip may only have warned."""
-        lacking, pending = [], [each for each in self.requirements if _applies(each, extra) and not _applies(each, "")]
+        lacking = []
+        pending = [each for each in self.requirements if _applies(each, extra) and not _applies(each, "")]
         seen = {self.name}
-        for wanted in pending:
+        for wanted in pending:  # the list grows as the loop runs
             if wanted.name in seen:
                 continue
             seen.add(wanted.name)

@@ -27,7 +27,8 @@ def toolchain_of(target: str) -> Toolchain:
     for toolchain in TOOLCHAINS:
         if toolchain.target_pattern.fullmatch(target):
             return toolchain
-    raise ValueError(f"{target!r} is not a GPU target such as {' or '.join(each.example for each in TOOLCHAINS)}")
+    examples = " or ".join(toolchain.example for toolchain in TOOLCHAINS)
+    raise ValueError(f"{target!r} is not a GPU target such as {examples}")
 
 
 def detect_gpus() -> list[DetectedGpu]:

@@ -1,4 +1,4 @@
-"""What a GPU vendor's module must say."""
+"""The interface that each GPU vendor's module implements."""
 
 import abc
 import os
@@ -62,7 +62,7 @@ class CmakeRequest:
     sdk: Path
     targets: Sequence[str]
     host_headers: Sequence[str]  # flags that lead a clang to the host compiler's headers
-    through_launcher: Callable[[], Path]  # makes a stand-in for the device compiler, for calls behind CMake's back
+    through_launcher: Callable[[], Path]  # makes a wrapper of the device compiler, for calls that skip CMake's launcher
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,21 @@ class Toolchain(abc.ABC):
         """Where this machine has the SDK."""
         if named := self.named_home():
             return named
-        found = next(filter(None, map(shutil.which, (self.compiler_name, *self.other_compiler_names))), None)
-        # A wrapper script in /usr/local/bin does not make /usr/local an SDK. A clang lies in lib/llvm/bin.
-        return next(filter(self.is_sdk, Path(found).resolve().parents[1:4] if found else ()), self.standard_home)
+        programs = (shutil.which(name) for name in (self.compiler_name, *self.other_compiler_names))
+        compiler = next(filter(None, programs), None)
+        if compiler:
+            # A wrapper script in /usr/local/bin does not make /usr/local an SDK. A clang lies in lib/llvm/bin.
+            for folder in Path(compiler).resolve().parents[1:4]:
+                if self.is_sdk(folder):
+                    return folder
+        return self.standard_home
 
     def named_home(self) -> Path | None:
-        values = (os.environ.get(variable, "").strip() for variable in self.home_variables)
-        return next((Path(value).absolute() for value in values if value), None)
+        """The SDK that the user's environment variables point to."""
+        for variable in self.home_variables:
+            if value := os.environ.get(variable, "").strip():
+                return Path(value).absolute()
+        return None
 
     def is_sdk(self, home: Path) -> bool:
         return (home / "include" / self.runtime_header).is_file() and (home / "bin" / self.compiler_name).is_file()
@@ -172,7 +180,7 @@ class Toolchain(abc.ABC):
         return list(dict.fromkeys(gpu.arch for gpu in self.detect_gpus()))
 
     def gpu_order_advice(self) -> tuple[str, str] | None:
-        """What is amiss and what to do, where torch's default GPU is not one of those."""
+        """The problem and its remedy, if torch's default GPU is not one of the `working_chips`."""
         return None
 
     def own_runtime(self, torch: Torch) -> Path | None:
@@ -187,7 +195,7 @@ class Toolchain(abc.ABC):
     def driver_version(self) -> str: ...
 
     def reported_name(self, chip: str) -> str:
-        """What the GPU that runs this chip's code calls itself."""
+        """The architecture that a GPU reports when it can run this chip's code."""
         return chip
 
     def runs_on(self, target: str, chip: str) -> bool:

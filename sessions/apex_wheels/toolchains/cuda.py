@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _FIRST_NVCC_WITH_SEED = (12, 9)
 _QUERY_SECONDS = 20
+_TARGET = re.compile(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)[af]?")
 _REFUSES_OTHER_MINOR = "a version of Cuda that does not match"  # from NVIDIA/apex and the many that copied its check
 
 
@@ -47,11 +48,13 @@ class Cuda(Toolchain):
         return f"cu{version.major}{version.minor}"
 
     def examine(self, home: Path, python: Interpreter, locked_version: str | None, log: Path | None) -> Sdk:
-        nvcc, torch = home / "bin" / self.compiler_name, python.torch
+        nvcc = home / "bin" / self.compiler_name
+        torch = python.torch
         assert torch is not None, "torch is never built from source for NVIDIA's GPUs"
         if not nvcc.is_file():
             raise StageFailed(f"There is no {nvcc}.", "Install the CUDA toolkit, or set CUDA_HOME.")
-        release = re.search(r"release (\d+\.\d+), (\S+)", process.run([nvcc, "--version"], log=log).stdout)
+        output = process.run([nvcc, "--version"], log=log).stdout
+        release = re.search(r"release (\d+\.\d+), (\S+)", output)
         if not release or major_minor(release[1])[0] != major_minor(str(torch.cuda))[0]:
             raise StageFailed(
                 f"nvcc does not match torch: {nvcc} says CUDA {release[1] if release else 'nothing'}, "
@@ -67,16 +70,14 @@ class Cuda(Toolchain):
         return {"CUDA_HOME": str(home)}
 
     def target_variables(self, targets: Sequence[str]) -> dict[str, str]:
-        numbers = (self.reported_name(target).removeprefix("sm_") for target in targets)
-        return {"TORCH_CUDA_ARCH_LIST": ";".join(f"{n[:-1]}.{n[-1]}" for n in numbers), "CUDA_VISIBLE_DEVICES": ""}
+        return {"TORCH_CUDA_ARCH_LIST": ";".join(map(_capability, targets)), "CUDA_VISIBLE_DEVICES": ""}
 
     def gpu_properties(self, target: str) -> dict[str, object]:
-        number = int(self.reported_name(target).removeprefix("sm_"))
-        return {"name": f"NVIDIA {target}", "major": number // 10, "minor": number % 10, "warp_size": 32}
+        major, minor = map(int, _capability(target).split("."))
+        return {"name": f"NVIDIA {target}", "major": major, "minor": minor, "warp_size": 32}
 
     def gpu_programs(self, targets: Sequence[str]) -> dict[str, str]:
-        capabilities = self.target_variables(targets)["TORCH_CUDA_ARCH_LIST"]
-        return {"nvidia-smi": capabilities.replace(";", "\n")}  # as with --query-gpu=compute_cap
+        return {"nvidia-smi": "\n".join(map(_capability, targets))}  # as with --query-gpu=compute_cap
 
     def device_compiler(self, request: CompileRequest) -> DeviceCompiler:
         # Pip's CUDA libraries hold headers, such as cuBLAS's, that a bare toolkit may lack.
@@ -84,9 +85,10 @@ class Cuda(Toolchain):
         (request.scratch / "nvidia").symlink_to(libraries)
         includes = [f"-I../nvidia/{folder.parent.name}/include" for folder in sorted(libraries.glob("*/include"))]
         targets = [f"-gencode=arch=compute_{target.removeprefix('sm_')},code={target}" for target in request.targets]
+        debug = ["-g"] if request.debug else []
         return DeviceCompiler(
             kind="nvcc",
-            flags=[*targets, *(["-g"] if request.debug else []), *includes],
+            flags=[*targets, *debug, *includes],
             hidden_flags=["-ccbin", str(request.host_compiler), "-Xfatbin=-compress-all"],
             host_flags=includes,
             unique_id_flag="--frandom-seed=" if major_minor(request.sdk.version) >= _FIRST_NVCC_WITH_SEED else "",
@@ -97,7 +99,8 @@ class Cuda(Toolchain):
         return ["-xcuda", f"--cuda-path={sdk.home}", "--cuda-host-only", "-nocudalib", "--no-cuda-version-check"]
 
     def for_cmake(self, request: CmakeRequest) -> CmakeSetup:
-        return CmakeSetup({"CUDAARCHS": ";".join(f"{each.removeprefix('sm_')}-real" for each in request.targets)}, {})
+        architectures = [f"{target.removeprefix('sm_')}-real" for target in request.targets]
+        return CmakeSetup(variables={"CUDAARCHS": ";".join(architectures)}, settings={})
 
     def explain_failure(self, output: str, sdk: Sdk, torch: Torch | None) -> StageFailed | None:
         if not (torch and _REFUSES_OTHER_MINOR in output):
@@ -121,11 +124,18 @@ class Cuda(Toolchain):
         return chip.rstrip("af")
 
     def runs_on(self, target: str, chip: str) -> bool:
-        built, present = (re.fullmatch(r"(sm|compute)_(\d+)(\d)[af]?", name) for name in (target, chip))
+        built, present = _TARGET.fullmatch(target), _TARGET.fullmatch(chip)
         if not built or not present:
             return False
-        older = (int(built[2]), int(built[3])) <= (int(present[2]), int(present[3]))
-        return older and (built[1] == "compute" or built[2] == present[2])  # PTX runs on any later card
+        if (int(built["major"]), int(built["minor"])) > (int(present["major"]), int(present["minor"])):
+            return False
+        return built["kind"] == "compute" or built["major"] == present["major"]  # PTX runs on any later card
+
+
+def _capability(target: str) -> str:
+    """9.0 for sm_90 or sm_90a."""
+    digits = target.removeprefix("sm_").rstrip("af")
+    return f"{digits[:-1]}.{digits[-1]}"
 
 
 def _ask_nvidia_smi(field: str) -> list[str]:

@@ -53,13 +53,14 @@ class CudaCode(GpuCode):
             magic, header_size, size = section.unpack("<I2xHQ", offset, what)
             if magic != _MAGIC or header_size < 16:
                 raise Malformed("its GPU section holds something that is no NVIDIA fat binary")
-            budget.count(1)
+            budget.add_records(1)
             if size:
-                yield _entries(section.part(offset + header_size, size, what), budget)
+                yield _read_bundle(section.part(offset + header_size, size, what), budget)
             offset = section.skip_zeros(offset + header_size + size)
 
     def disassemble(self, library: Path, section: Window, sdk: Path) -> Iterator[tuple[str, str]]:
-        if missing := [name for name in ("cuobjdump", "nvdisasm") if not (sdk / "bin" / name).is_file()]:
+        missing = [name for name in ("cuobjdump", "nvdisasm") if not (sdk / "bin" / name).is_file()]
+        if missing:
             raise StageFailed(f"{sdk / 'bin'} has no {' or '.join(missing)}.", "Install the whole CUDA toolkit.")
         targets = {target for bundle in self.bundles(section, Budget()) for target in bundle.targets}
         env = {**os.environ, "NVDISASM_PATH": str(sdk / "bin")}
@@ -76,11 +77,11 @@ class CudaCode(GpuCode):
         return (32,)
 
 
-def _entries(entries: Window, budget: Budget) -> Bundle:
+def _read_bundle(entries: Window, budget: Budget) -> Bundle:
     what = "an entry of an NVIDIA fat binary"
     targets, compressed, offset = set(), False, 0
     while offset < entries.size:
-        budget.count(1)
+        budget.add_records(1)
         kind, header_size, size, architecture, flags = entries.unpack("<H2xIQ12xI8xQ", offset, what)
         if header_size < 48:
             raise Malformed(f"{what} has no header")

@@ -23,7 +23,7 @@ from apex_wheels.toolchains.base import (
     Sdk,
     Toolchain,
 )
-from apex_wheels.toolchains.rocm_code import RocmCode
+from apex_wheels.toolchains.rocm_code import RocmCode, llvm_program
 from apex_wheels.toolchains.rocm_porting import porting_advice
 
 logger = logging.getLogger(__name__)
@@ -91,16 +91,17 @@ class Rocm(Toolchain):
         write_script(hipcc, _HIPCC.format(version=_hip_version(home), clang=compiler.relative_to(home)))
 
     def examine(self, home: Path, python: Interpreter, locked_version: str | None, log: Path | None) -> Sdk:
-        hipcc, torch = _compiler_in(home), python.torch
+        hipcc = _compiler_in(home)
+        torch = python.torch
         if not self.is_sdk(home):
             raise StageFailed(
                 f"{home} lacks bin/hipcc or the HIP headers.",
                 "Install `rocm[devel]` or ROCm's development packages, or set ROCM_HOME. amdclang++ can replace hipcc.",
             )
-        said = self._ask_version(home, log)
-        hip = re.search(r"HIP version: *(\S+)", said)
+        output = self._ask_version(home, log)
+        hip = re.search(r"HIP version: *(\S+)", output)
         if not hip:
-            raise StageFailed(f"{hipcc} names no HIP version: {said[:200]}", "Set ROCM_HOME to a working ROCm.")
+            raise StageFailed(f"{hipcc} names no HIP version: {output[:200]}", "Set ROCM_HOME to a working ROCm.")
         if torch and major_minor(hip[1]) != major_minor(str(torch.hip)):
             raise StageFailed(
                 f"hipcc does not match torch: {hipcc} says HIP {hip[1]}, "
@@ -108,24 +109,27 @@ class Rocm(Toolchain):
                 "Their first two numbers must agree. Set ROCM_HOME to the ROCm that this torch was built with.",
             )
         # HIP and ROCm count differently: ROCm 10.1 has HIP 7.16.
-        rocm = locked_version or python.installed("rocm") or _release_of(home) or _named_by(torch)
+        rocm = locked_version or python.installed("rocm") or _release_in_sdk(home) or _release_of_torch(torch)
         rocm = rocm or "{}.{}".format(*major_minor(hip[1]))
         if torch and torch.rocm and major_minor(torch.rocm) != major_minor(rocm):
             raise StageFailed(f"{home} is ROCm {rocm}, but torch.version.rocm in {torch.folder} is {torch.rocm}.")
-        clang = re.search(r".*clang version.*", said)
+        clang = re.search(r".*clang version.*", output)
         description = f"HIP {hip[1]}" + (f", {clang[0].strip()}" if clang else "")
         recorded = {"rocm": rocm, "hip": torch.hip if torch else hip[1]}
-        return Sdk(home, rocm, hipcc, description, recorded, bool(locked_version) or "_rocm_sdk_devel" in home.parts)
+        from_pip = bool(locked_version) or "_rocm_sdk_devel" in home.parts
+        return Sdk(home, rocm, hipcc, description, recorded, from_pip)
 
     def _ask_version(self, home: Path, log: Path | None) -> str:
         with tempfile.TemporaryDirectory() as scratch:  # hipcc cannot run from a path with a space
-            self.link_sdk(home, link := Path(scratch, "sdk"))
+            link = Path(scratch, "sdk")
+            self.link_sdk(home, link)
             env = {**os.environ, **self.sdk_variables(link), "HIP_PLATFORM": "amd", "HIPCC_COMPILE_FLAGS_APPEND": ""}
             return process.run([link / "bin" / "hipcc", "--version"], env=env, log=log).stdout
 
     def sdk_variables(self, home: Path) -> dict[str, str]:
         variables = {"ROCM_HOME": str(home), "ROCM_PATH": str(home), "CMAKE_PREFIX_PATH": str(home / "lib" / "cmake")}
-        if (bitcode := home / "lib" / "llvm" / "amdgcn" / "bitcode").is_dir():
+        bitcode = home / "lib" / "llvm" / "amdgcn" / "bitcode"
+        if bitcode.is_dir():
             variables["HIP_DEVICE_LIB_PATH"] = str(bitcode)
         return variables
 
@@ -145,12 +149,14 @@ class Rocm(Toolchain):
         return {"rocminfo": "\n".join(agents), **dict.fromkeys(listers, "\n".join(chips))}
 
     def device_compiler(self, request: CompileRequest) -> DeviceCompiler:
-        compresses = major_minor(str(request.torch.hip)) >= _FIRST_HIP_WITH_COMPRESSION
+        can_compress = major_minor(str(request.torch.hip)) >= _FIRST_HIP_WITH_COMPRESSION
+        compress = ["--offload-compress"] if can_compress else []
+        debug = ["-Xarch_host", "-g"] if request.debug else []
         targets = [f"--offload-arch={target}" for target in request.targets]
         return DeviceCompiler(
             kind="clang",
-            flags=[*targets, _GCC_NAMES, *request.host_headers, *(["-Xarch_host", "-g"] if request.debug else [])],
-            hidden_flags=[*(["--offload-compress"] if compresses else []), *request.prefix_maps],
+            flags=[*targets, _GCC_NAMES, *request.host_headers, *debug],
+            hidden_flags=[*compress, *request.prefix_maps],
             host_flags=[],
             unique_id_flag="-cuid=",
         )
@@ -169,9 +175,7 @@ class Rocm(Toolchain):
             "HIPCC_COMPILE_FLAGS_APPEND": flags,
             "HIPFLAGS": f"--rocm-path={request.sdk} {flags}",
         }
-        # CMake's HIP language refuses hipcc.
-        clangs = (request.sdk / folder / "clang++" for folder in ("lib/llvm/bin", "llvm/bin", "bin"))
-        if clang := next(filter(Path.is_file, clangs), None):
+        if clang := llvm_program(request.sdk, "clang++"):  # CMake's HIP language refuses hipcc
             variables["HIPCXX"] = str(clang)
         settings = {"HIP_HIPCC_EXECUTABLE": hipcc, "CMAKE_HIP_COMPILER_ROCM_ROOT": str(request.sdk)}
         settings |= dict.fromkeys(("CMAKE_HIP_ARCHITECTURES", "GPU_TARGETS"), ";".join(request.targets))
@@ -191,8 +195,10 @@ class Rocm(Toolchain):
     def working_chips(self) -> list[str]:
         """Many processors have a small GPU built in. It counts only where there is no other."""
         chips = super().working_chips()
-        if chips and (shown := re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get(_OVERRIDE_RUNTIME, "").strip())):
-            return ["gfx{}{:x}{:x}".format(*map(int, shown.groups()))]
+        override = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get(_OVERRIDE_RUNTIME, "").strip())
+        if chips and override:
+            major, minor, stepping = map(int, override.groups())
+            return [f"gfx{major}{minor:x}{stepping:x}"]
         return [chip for chip in chips if not _INTEGRATED.fullmatch(chip)] or chips
 
     def gpu_order_advice(self) -> tuple[str, str] | None:
@@ -208,7 +214,10 @@ class Rocm(Toolchain):
 
     def own_runtime(self, torch: Torch) -> Path | None:
         folders = (torch.folder / "lib", torch.folder.with_name("_rocm_sdk_core") / "lib")
-        return next((path for folder in folders for path in sorted(folder.glob("libamdhip64.so*"))), None)
+        for folder in folders:
+            if found := sorted(folder.glob("libamdhip64.so*")):
+                return found[0]
+        return None
 
     def device_extra(self, chip: str) -> str:
         return f"device-{chip}"
@@ -232,7 +241,8 @@ class Rocm(Toolchain):
 
 def pip_sdk_root(python: Path, log: Path | None = None) -> Path:
     """Where `rocm[devel]` lies in an environment."""
-    return Path(process.run([python, "-I", "-m", "rocm_sdk", "path", "--root"], log=log).stdout.splitlines()[-1])
+    result = process.run([python, "-I", "-m", "rocm_sdk", "path", "--root"], log=log)
+    return Path(result.stdout.splitlines()[-1])
 
 
 def _wavefront_size(chip: str) -> int:
@@ -251,13 +261,13 @@ def _hip_version(home: Path) -> str:
     return ".".join(re.findall(r"#define HIP_VERSION_(?:MAJOR|MINOR|PATCH) +(\d+)", text))
 
 
-def _release_of(home: Path) -> str | None:
+def _release_in_sdk(home: Path) -> str | None:
     path = home / ".info" / "version"
     match = re.match(r"\d+(\.\d+)+", path.read_text(encoding="utf-8").strip()) if path.is_file() else None
     return match[0] if match else None
 
 
-def _named_by(torch: Torch | None) -> str | None:
+def _release_of_torch(torch: Torch | None) -> str | None:
     if torch is None:
         return None
     return torch.rocm or str(rocm_of(parse_version(torch.version, "torch's version")) or "")

@@ -3,13 +3,12 @@
 import hashlib
 import re
 import sys
-import tempfile
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from operator import index
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgpack
 import zstandard
@@ -17,7 +16,7 @@ import zstandard
 from apex_wheels.binary.budget import LIMITS, Budget
 from apex_wheels.binary.elf import Elf
 from apex_wheels.binary.gpu_code import Bundle, GpuCode, Kernel, Provider, TunedKernel
-from apex_wheels.binary.window import Malformed, Window
+from apex_wheels.binary.window import Malformed, Window, spooled_file
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.toolchains.rocm_image import Image
@@ -30,20 +29,25 @@ COMPRESSED_MAGIC = b"CCOB"
 _COMPRESSED_HEADERS = {1: ("<I8s", 20), 2: ("<II8s", 24), 3: ("<QQ8s", 32)}
 _ZLIB, _ZSTD = 0, 1
 _FEED_BYTES = 1024  # neither decompressor can make more than 32 MiB of this
-_IN_MEMORY_BYTES = 32 * 2**20  # a larger bundle is unpacked to a temporary file
 _TABLE_BYTES = 2**16  # a bundle's list of entries; one takes about 60 bytes
 _PROCESSOR = re.compile(r"-((?:gfx\d|sm_\d|amdgcnspirv).*)")
 _METADATA_NOTE = 32
 _METADATA_KEYS = 16
 _KERNEL_BYTES = 2**18  # of metadata; a kernel takes about 1 kB
-_EMPTY_BYTES = 64
+_EMPTY_BYTES = 64  # an empty kernel is no larger
 _FLOW_CONTROL = re.compile(rb"(..[\x80-\xff]\xbf)+", re.DOTALL)  # the encoding SOPP, in every generation
 _CORRUPT = "a code object's metadata is corrupt"
 _LLVM_FOLDERS = ("lib/llvm/bin", "llvm/bin", "bin")
 # The heading, and each line's address and encoding, which would make all lines differ between two builds.
 _NOT_ASSEMBLY = re.compile(r"\A\ncode-object:.*\n\n.*\n| *// [0-9A-F]{12}:.*")
 
-_Entries = list[tuple[str, int, int]]  # the target, offset and size of each code object
+
+class _Entry(NamedTuple):
+    """Where one target's code object lies in its bundle."""
+
+    target: str
+    offset: int
+    size: int
 
 
 class RocmCode(GpuCode):
@@ -85,16 +89,15 @@ class RocmCode(GpuCode):
                 image = Image(Elf(code))
                 for facts in _metadata(code):
                     kernel = _kernel(facts, target)
-                    waves = occupancy(
-                        kernel, facts.get(".max_flat_workgroup_size", 1024), image.descriptor(kernel.name)
-                    )
+                    largest_workgroup = facts.get(".max_flat_workgroup_size", 1024)
+                    waves = occupancy(kernel, largest_workgroup, image.descriptor(kernel.name))
                     agprs, digest = facts.get(".agpr_count", 0), image.digest(kernel.name)
                     yield TunedKernel(**asdict(kernel), agprs=agprs, occupancy=waves, digest=digest)
             except Malformed:
                 yield None
 
     def disassemble(self, library: Path, section: Window, sdk: Path) -> Iterator[tuple[str, str]]:
-        objdump = next(filter(Path.is_file, (sdk / folder / "llvm-objdump" for folder in _LLVM_FOLDERS)), None)
+        objdump = llvm_program(sdk, "llvm-objdump")
         if objdump is None:
             raise StageFailed(f"{sdk} has no {_LLVM_FOLDERS[0]}/llvm-objdump.", "Install ROCm's LLVM tools there.")
         for target, code in self._code_objects(section):  # llvm-objdump misreads some compressed bundles
@@ -103,7 +106,7 @@ class RocmCode(GpuCode):
             yield target, _NOT_ASSEMBLY.sub("", process.run(command, cwd=library.parent).stdout)
 
     def _code_objects(self, section: Window) -> Iterator[tuple[str, Window]]:
-        budget = Budget()  # its limits are for strangers' wheels
+        budget = Budget()  # this library was built here, so all its bundles are unpacked in full
         budget.limits = budget.limits.changed(verified_bundle_bytes=sys.maxsize, unpacked_bundle_bytes=sys.maxsize)
         for content, entries, _ in _opened_bundles(section, budget):
             for target, start, size in entries:
@@ -119,7 +122,7 @@ class RocmCode(GpuCode):
             return (64,)
         return (32,) if re.match(r"gfx12-?5", target) else (32, 64)
 
-    def _bundle(self, content: Window, entries: _Entries, budget: Budget, *, compressed: bool) -> Bundle:
+    def _bundle(self, content: Window, entries: list[_Entry], budget: Budget, *, compressed: bool) -> Bundle:
         kernels, empty, listed = [], [], True
         for target, start, size in entries:
             try:
@@ -135,36 +138,42 @@ class RocmCode(GpuCode):
                         empty.append(kernel)
             except Malformed:  # SPIR-V, bitcode, or a bundle of which only the start was unpacked
                 listed = False
-        targets = frozenset(self.canonical(target) for target, _, _ in entries)
+        targets = frozenset(self.canonical(entry.target) for entry in entries)
         return Bundle(targets, compressed, tuple(kernels), listed, tuple(empty))
 
 
-def _opened_bundles(section: Window, budget: Budget) -> Iterator[tuple[Window, _Entries, bool]]:
-    """Each one's content, which lasts until the next is asked for, its entries, and whether it was compressed."""
+def llvm_program(sdk: Path, name: str) -> Path | None:
+    paths = (sdk / folder / name for folder in _LLVM_FOLDERS)
+    return next(filter(Path.is_file, paths), None)
+
+
+def _opened_bundles(section: Window, budget: Budget) -> Iterator[tuple[Window, list[_Entry], bool]]:
+    """Yields each bundle's content, its entries and whether it was compressed. The content lasts for one turn."""
     offset = section.skip_zeros(0)
     while offset < section.size:
         rest = section.rest(offset)
         if rest.peek(0, len(COMPRESSED_MAGIC)) == COMPRESSED_MAGIC:
-            with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as copy:
-                declared, size = _decompress(rest, copy, budget)
+            with spooled_file() as copy:
+                unpacked_size, size = _decompress(rest, copy, budget)
                 unpacked = Window.whole(copy)
-                yield unpacked, _entries(unpacked, declared, budget)[0], True
+                entries, _ = _read_entries(unpacked, unpacked_size, budget)
+                yield unpacked, entries, True
         else:
-            entries, size = _entries(rest, rest.size, budget)
+            entries, size = _read_entries(rest, rest.size, budget)
             yield rest, entries, False
         offset = section.skip_zeros(offset + size)
 
 
-def _entries(table: Window, available: int, budget: Budget) -> tuple[_Entries, int]:
+def _read_entries(table: Window, available: int, budget: Budget) -> tuple[list[_Entry], int]:
     """The code objects and the size of a bundle that starts with `table` and may be `available` bytes long."""
     magic, count = table.unpack("<24sQ", 0, "an offload bundle")
     if magic != PLAIN_MAGIC:
         raise Malformed("its GPU section holds something that is no offload bundle")
     table = table.part(0, min(table.size, _TABLE_BYTES), "an offload bundle")
     entries, position, end = [], 32, 0
-    budget.count(1)
+    budget.add_records(1)
     for _ in range(count):
-        budget.count(1)
+        budget.add_records(1)
         start, size, length = table.unpack("<QQQ", position, "an offload bundle's list of targets")
         name = table.read(position + 24, length, "an offload bundle's list of targets").decode(errors="replace")
         position += 24 + length
@@ -175,8 +184,8 @@ def _entries(table: Window, available: int, budget: Budget) -> tuple[_Entries, i
             raise Malformed(f"the code for {name[:80]!r} is cut short")
         if not name.startswith("host-"):
             processor = _PROCESSOR.search(name)
-            entries.append((processor[1] if processor else name, start, size))
-    if sum(size for _, _, size in entries) > end:
+            entries.append(_Entry(processor[1] if processor else name, start, size))
+    if sum(entry.size for entry in entries) > end:
         raise Malformed("the code objects of an offload bundle overlap")
     return entries, max(end, position)
 
@@ -188,46 +197,55 @@ def _decompress(rest: Window, copy: IO[bytes], budget: Budget) -> tuple[int, int
     if version not in _COMPRESSED_HEADERS or method not in (_ZLIB, _ZSTD):
         raise Malformed(f"{what} has version {version} and method {method}, which this release cannot read")
     layout, header_size = _COMPRESSED_HEADERS[version]
-    *total, size, digest = rest.unpack(layout, 8, what)
-    payload = rest.part(header_size, (total[0] if total else rest.size) - header_size, what)
-    # Version 1 does not state its length, so only unpacking it finds its end.
-    whole = not total or budget.may_verify(size)
+    if version == 1:  # it does not state its packed size, so only unpacking it finds its end
+        size, digest = rest.unpack(layout, 8, what)
+        packed_size, whole = rest.size, True
+    else:
+        packed_size, size, digest = rest.unpack(layout, 8, what)
+        whole = budget.may_verify(size)
+    payload = rest.part(header_size, packed_size - header_size, what)
 
     stream = zlib.decompressobj() if method == _ZLIB else zstandard.ZstdDecompressor().decompressobj()
     checksum = hashlib.md5(usedforsecurity=False)
     consumed = produced = 0
     while not stream.eof and (whole or produced < _TABLE_BYTES):
-        if not (piece := payload.peek(consumed, _FEED_BYTES)):
+        piece = payload.peek(consumed, _FEED_BYTES)
+        if not piece:
             raise Malformed(f"{what} is cut short")
         try:
             output = stream.decompress(piece)
         except (zlib.error, zstandard.ZstdError) as error:
             raise Malformed(f"{what} does not unpack ({error})") from None
-        consumed, produced = consumed + len(piece), produced + len(output)
+        consumed += len(piece)
+        produced += len(output)
         if produced > size:
             raise Malformed(f"{what} unpacks to more than it declares")
-        budget.unpacked(len(output))
+        budget.add_unpacked(len(output))
         checksum.update(output)
         copy.write(output)
     if stream.eof and (produced != size or checksum.digest()[:8] != digest):
         raise Malformed(f"{what} does not match its checksum")
-    return size, total[0] if total else header_size + consumed - len(stream.unused_data)
+    if version == 1:
+        packed_size = header_size + consumed - len(stream.unused_data)
+    return size, packed_size
 
 
 def _empty_functions(code: Elf) -> set[str]:
-    """Those with nothing but instructions that end, wait, trap or branch."""
+    """The names of the functions whose instructions only end, wait, trap or branch."""
     text = next((section for section in code.sections if section.name == ".text"), None)
+    if text is None:
+        return set()
     empty = set()
     for symbol in code.definitions():
-        if text and symbol.size <= _EMPTY_BYTES and 0 <= symbol.address - text.address < text.content.size:
-            content = text.content.peek(symbol.address - text.address, symbol.size)
-            if _FLOW_CONTROL.fullmatch(content):
-                empty.add(symbol.name)
+        offset = symbol.address - text.address
+        is_small_function = symbol.size <= _EMPTY_BYTES and 0 <= offset < text.content.size
+        if is_small_function and _FLOW_CONTROL.fullmatch(text.content.peek(offset, symbol.size)):
+            empty.add(symbol.name)
     return empty
 
 
 def _metadata(code: Window) -> Iterator[dict[str, Any]]:
-    """From the note that LLVM's AMDGPUUsage describes: a MessagePack map, with a list of kernels."""
+    """Yields the facts of each kernel, from the MessagePack note that LLVM's AMDGPUUsage describes."""
     note = next(Elf(code).notes(b"AMDGPU", _METADATA_NOTE), None)
     if note is None or note.size > LIMITS.table_bytes:
         raise Malformed("a code object has no metadata that can be read")

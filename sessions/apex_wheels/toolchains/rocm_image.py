@@ -3,8 +3,9 @@
 import bisect
 import hashlib
 import re
+from typing import NamedTuple
 
-from apex_wheels.binary.elf import Elf
+from apex_wheels.binary.elf import Elf, Symbol
 from apex_wheels.binary.window import Malformed
 
 _DESCRIPTOR_BYTES = 64
@@ -17,20 +18,23 @@ _REFERENCE = re.compile(
 )
 
 
+class _Piece(NamedTuple):
+    """A function or a constant."""
+
+    content: bytes  # without the distances to other pieces
+    references: list[int]  # the addresses that those distances lead to
+
+
 class Image:
     def __init__(self, elf: Elf) -> None:
         self._sections = [section for section in elf.sections if section.address]
         self._named = {symbol.name: symbol for symbol in elf.definitions()}
         self._symbols = {symbol.address: symbol for symbol in self._named.values()}
         self._starts = sorted(self._symbols)
-        self._contents: dict[int, tuple[bytes, list[int]]] = {}  # without the distances, and the addresses they lead to
-        for address, symbol in self._symbols.items():
-            content = self._read(address, symbol.size)
-            found = _REFERENCE.finditer(content)
-            leads = [address + one.start() + 4 + int.from_bytes(one[2], "little", signed=True) for one in found]
-            self._contents[address] = symbol.name.encode() + _REFERENCE.sub(rb"\1\3", content), leads
+        self._pieces = {address: self._piece(symbol) for address, symbol in self._symbols.items()}
         # A string or a function's own table has no symbol. It ends where the next thing starts.
-        self._ends = sorted({*self._starts, *(lead for _, leads in self._contents.values() for lead in leads)})
+        referenced = {address for piece in self._pieces.values() for address in piece.references}
+        self._ends = sorted(referenced.union(self._starts))
 
     def descriptor(self, kernel: str) -> bytes:
         """How the GPU is to start the kernel, less the distance to its code."""
@@ -42,15 +46,25 @@ class Image:
 
     def digest(self, kernel: str) -> str:
         """It covers the functions that the kernel calls, and the constants that they all read."""
-        checksum, reached = hashlib.sha256(self.descriptor(kernel)), [self._named[kernel].address]
-        for address in reached:
-            content, leads = self._contents.get(address) or (self._unnamed(address), [])
-            checksum.update(content)
-            for lead in leads:
-                if (start := self._start_of(lead)) not in reached:
+        checksum = hashlib.sha256(self.descriptor(kernel))
+        reached = [self._named[kernel].address]
+        for address in reached:  # the list grows as the loop runs
+            piece = self._pieces.get(address) or _Piece(self._unnamed(address), [])
+            checksum.update(piece.content)
+            for reference in piece.references:
+                start = self._start_of(reference)
+                if start not in reached:
                     reached.append(start)
-                checksum.update(b"%d+%d " % (reached.index(start), lead - start))
+                checksum.update(b"%d+%d " % (reached.index(start), reference - start))
         return checksum.hexdigest()
+
+    def _piece(self, symbol: Symbol) -> _Piece:
+        content = self._read(symbol.address, symbol.size)
+        references = []
+        for match in _REFERENCE.finditer(content):
+            next_instruction = symbol.address + match.start() + 4  # what s_getpc_b64 returns
+            references.append(next_instruction + int.from_bytes(match[2], "little", signed=True))
+        return _Piece(symbol.name.encode() + _REFERENCE.sub(rb"\1\3", content), references)
 
     def _start_of(self, address: int) -> int:
         start = self._starts[bisect.bisect(self._starts, address) - 1]

@@ -49,5 +49,7 @@ _ADVICE = (
 
 
 def porting_advice(error: str) -> str:
-    advice = next((text for pattern, text in _ADVICE if re.search(pattern, error)), "")
-    return advice and f"The code needs porting. {advice} `invoke patch` prepares a tree for the change."
+    for pattern, advice in _ADVICE:
+        if re.search(pattern, error):
+            return f"The code needs porting. {advice} `invoke patch` prepares a tree for the change."
+    return ""

@@ -38,7 +38,7 @@ class Apex(Project):
             return ()
         return ("apex/csrc/**/*", "apex/contrib/csrc/**/*", "compatibility/*.py")
 
-    def lays_out(self, distribution: str, wheel: WheelContents) -> bool:
+    def recognises(self, distribution: str, wheel: WheelContents) -> bool:
         return distribution == self.name or ops.INFO_FILE in wheel.sizes  # a fork may have another name
 
     def check_ops(self, wheel: WheelContents, declared: WheelOps | None, findings: Findings) -> WheelOps:

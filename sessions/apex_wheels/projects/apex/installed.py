@@ -37,8 +37,10 @@ class InstalledApex(Installed):
 
     def check_ops(self, needed: Sequence[str]) -> str:
         jit_style = any(name.startswith(_JIT_FILES) for name in self.files)
-        if jit_style and (absent := ", ".join(self.absent_ops(needed))):
-            if lacking := ", ".join(self._lacks_to_compile()):
+        absent = ", ".join(self.absent_ops(needed))
+        if jit_style and absent:
+            lacking = ", ".join(self._missing_build_tools())
+            if lacking:
                 raise StageFailed(
                     f"{absent} would compile on first use, and this machine lacks {lacking}.",
                     f"Install a prebuilt wheel, or else {JIT_NEEDS}.",
@@ -57,11 +59,16 @@ class InstalledApex(Installed):
 
     def _rocm_homes(self) -> list[Path]:
         """Where torch looks, in its order. It takes the first, whatever that holds."""
-        hipcc = self._program("hipcc")
-        found = [Rocm().named_home(), Path(hipcc).resolve().parents[1] if hipcc else None]
-        return [*filter(None, found), *filter(Path.exists, [Rocm.standard_home])]
+        homes = []
+        if named := Rocm().named_home():
+            homes.append(named)
+        if hipcc := self._program("hipcc"):
+            homes.append(Path(hipcc).resolve().parents[1])
+        if Rocm.standard_home.exists():
+            homes.append(Rocm.standard_home)
+        return homes
 
-    def _lacks_to_compile(self) -> Iterator[str]:
+    def _missing_build_tools(self) -> Iterator[str]:
         homes = self._rocm_homes() or [Rocm.standard_home]
         hip = (self.python.torch and self.python.torch.hip) or ""
         if RUNTIME in self.modules:  # it searches further than torch does
@@ -72,7 +79,8 @@ class InstalledApex(Installed):
             yield f"hipcc and the headers of torch's HIP and hipBLAS in {homes[0]}"
         if not self._program("ninja"):
             yield "ninja"
-        if not self._program((os.environ.get("CXX", "").split() or ["c++"])[0]):
+        compiler_command = os.environ.get("CXX", "").split() or ["c++"]
+        if not self._program(compiler_command[0]):
             yield "g++"
         if not self.python.has_headers:
             yield "Python's headers"

@@ -16,13 +16,13 @@ _MAX_VALUE_LENGTH = 4096
 _Value = str | list[str]
 
 
-class _Dynamic(Exception):
+class _NotConstant(Exception):
     """Only running the builder would tell."""
 
 
 def check_ops(wheel: WheelContents, declared: WheelOps | None, findings: Findings) -> WheelOps:
     problems, modules = findings.problems, wheel.modules
-    installed = _installed_ops(wheel, problems)
+    installed = _read_installed_ops(wheel, problems)
     for name, built in installed.items():
         if built and f"apex.{name}" not in modules:
             problems.append(f"installed_ops calls {name} prebuilt, but the wheel has no apex/{name}.*so.")
@@ -31,18 +31,21 @@ def check_ops(wheel: WheelContents, declared: WheelOps | None, findings: Finding
     if declared:
         prebuilt, jit = declared.prebuilt, declared.jit
         if declared.style == "jit":
-            problems += _installed_op_problems(installed, declared)
-    else:
-        prebuilt = tuple(name for name, built in installed.items() if built) if installed else tuple(sorted(modules))
+            problems += _compare_with_declared(installed, declared)
+    elif installed:
+        prebuilt = tuple(name for name, built in installed.items() if built)
         jit = tuple(name for name, built in installed.items() if not built)
+    else:
+        prebuilt, jit = tuple(sorted(modules)), ()
     if not prebuilt and not jit:
         problems.append("This apex wheel has no compiled op, and none that it could compile on first use.")
     if jit and not installed:
         findings.not_checked.append(f"The sources of the JIT ops: the wheel has no {INFO_FILE}.")
-    return WheelOps(prebuilt, jit, tuple(_jit_ops(wheel, jit, findings)) if installed else ())
+    jit_sources = tuple(_jit_ops(wheel, jit, findings)) if installed else ()
+    return WheelOps(prebuilt, jit, jit_sources)
 
 
-def _installed_ops(wheel: WheelContents, problems: list[str]) -> dict[str, bool]:
+def _read_installed_ops(wheel: WheelContents, problems: list[str]) -> dict[str, bool]:
     installed = installed_ops(_parse(wheel, INFO_FILE)) if INFO_FILE in wheel.sizes else {}
     if installed is None:
         problems.append(f"{INFO_FILE} has no readable installed_ops.")
@@ -64,7 +67,7 @@ def installed_ops(info: ast.Module) -> dict[str, bool] | None:
     return None
 
 
-def _installed_op_problems(installed: dict[str, bool], ops: WheelOps) -> list[str]:
+def _compare_with_declared(installed: dict[str, bool], ops: WheelOps) -> list[str]:
     built = {name for name, flag in installed.items() if flag}
     declared = {name.removeprefix("apex.") for name in ops.prebuilt}
     faults = {
@@ -77,7 +80,7 @@ def _installed_op_problems(installed: dict[str, bool], ops: WheelOps) -> list[st
 
 def _parse(wheel: WheelContents, name: str) -> ast.Module:
     """The file's syntax tree, which is empty if it has none."""
-    wheel.budget.parsed(wheel.sizes[name], name)
+    wheel.budget.check_parsable(wheel.sizes[name], name)
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(wheel.text(name))
@@ -90,15 +93,17 @@ def _jit_ops(wheel: WheelContents, ops: Sequence[str], findings: Findings) -> It
     for op in ops:
         if op not in builders:
             findings.problems.append(f"The JIT op {op} has no builder in {_BUILDERS}/.")
-        elif (sources := _paths(builders[op], "sources")) is None:
+            continue
+        sources = _returned_paths(builders[op], "sources")
+        if sources is None:
             findings.not_checked.append(f"The sources of the JIT op {op}: its builder works them out as it runs.")
         else:
-            yield JitOp(op, sources, _paths(builders[op], "include_paths") or [])
+            yield JitOp(op, sources, _returned_paths(builders[op], "include_paths") or [])
 
 
 def _builders(wheel: WheelContents) -> dict[str, ast.ClassDef]:
     names = [name for name in wheel.sizes if posixpath.dirname(name) == _BUILDERS and name.endswith(".py")]
-    wheel.budget.parsed(sum(wheel.sizes[name] for name in names), f"{_BUILDERS}/")
+    wheel.budget.check_parsable(sum(wheel.sizes[name] for name in names), f"{_BUILDERS}/")
     classes = (node for name in names for node in _parse(wheel, name).body if isinstance(node, ast.ClassDef))
     found = {}
     for builder in classes:
@@ -109,22 +114,27 @@ def _builders(wheel: WheelContents) -> dict[str, ast.ClassDef]:
     return found
 
 
-def _paths(builder: ast.ClassDef, method: str) -> list[str] | None:
+def _returned_paths(builder: ast.ClassDef, method: str) -> list[str] | None:
     """What a method returns, if it only assigns and returns plain strings and lists."""
     bodies = [node.body for node in builder.body if isinstance(node, ast.FunctionDef) and node.name == method]
+    if not bodies:
+        return None
     names: dict[str, _Value] = {}
     try:
-        for statement in bodies[-1] if bodies else ():
+        for statement in bodies[-1]:
             match statement:
                 case ast.Expr(value=ast.Constant()):
                     pass
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
                     names[name] = _evaluate(value, names)
-                case ast.Return(value=ast.expr() as value) if isinstance(paths := _evaluate(value, names), list):
+                case ast.Return(value=ast.expr() as value):
+                    paths = _evaluate(value, names)
+                    if not isinstance(paths, list):
+                        break
                     return [posixpath.normpath(posixpath.join(_PACKAGE, path)) for path in paths]
                 case _:
                     break
-    except (_Dynamic, RecursionError):
+    except (_NotConstant, RecursionError):
         pass
     return None
 
@@ -134,7 +144,7 @@ def _evaluate(node: ast.expr, names: dict[str, _Value]) -> _Value:
         values = [_evaluate(item, names) for item in nodes]
         strings = [value for value in values if isinstance(value, str)]
         if len(strings) < len(values) or sum(map(len, strings)) > 16 * _MAX_VALUE_LENGTH:
-            raise _Dynamic
+            raise _NotConstant
         return strings
 
     match node:
@@ -154,4 +164,4 @@ def _evaluate(node: ast.expr, names: dict[str, _Value]) -> _Value:
             one, other = _evaluate(left, names), _evaluate(right, names)
             if type(one) is type(other) and len(one) + len(other) <= _MAX_VALUE_LENGTH:
                 return one + other  # type: ignore[operator]
-    raise _Dynamic
+    raise _NotConstant

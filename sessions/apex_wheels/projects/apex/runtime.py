@@ -3,7 +3,7 @@
 import ast
 import collections
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,24 +28,10 @@ def runtime_files() -> dict[str, str]:
 def add_runtime(wheel: UnpackedWheel) -> dict[str, str]:
     """Returns the mends that this wheel has a use for, each with its sentence."""
     assert wheel.torch
-    folder, toolchain = wheel.folder, wheel.toolchain
-    modules = {}
-    for library in sorted([*folder.glob("*.so"), *folder.glob("apex/*.so")]):
-        op = library.name.partition(".")[0]
-        if op not in wheel.prebuilt:
-            continue
-        modules[op] = ".".join([*library.relative_to(folder).parts[:-1], op])
-        load = f"load_library(__name__, {library.name!r}, has_kernels={op not in wheel.host_only})"
-        _precede(library, f"import {RUNTIME}\n\n{RUNTIME}.{load}\n")
-        if modules[op] != op and (shim := folder / f"{op}.py").is_file():
-            _precede(shim, f"import {RUNTIME}\n\n__getattr__, __dir__ = {RUNTIME}.lazily({modules[op]!r})\n")
-    builders = folder / "apex" / "op_builder" / "builder.py"
-    left_to_jit = _jit_ops(folder) if builders.is_file() else []
-    if builders.is_file():
-        _precede(builders, f"from {RUNTIME} import jit\n\njit.load_builders(__name__, {builders.name!r})\n")
-    for shim in filter(Path.is_file, (folder / f"{op}.py" for op in left_to_jit)):
-        _precede(shim, f"from {RUNTIME} import shims\n\nshims.load_shim(__name__)\n")
-    mends = _hook_mends(folder, [*modules, *left_to_jit]) if wheel.mends else {}
+    toolchain = wheel.toolchain
+    modules = _hook_prebuilt_ops(wheel.folder, wheel.prebuilt, wheel.host_only)
+    left_to_jit = _hook_jit_ops(wheel.folder)
+    mends = _hook_mends(wheel.folder, [*modules, *left_to_jit]) if wheel.mends else {}
     facts = {
         "torch": str(Version(wheel.torch.version)),
         "platform": toolchain.torch_attribute,
@@ -57,10 +43,12 @@ def add_runtime(wheel: UnpackedWheel) -> dict[str, str]:
         "jit_needs": JIT_NEEDS,
         "mends": mends,
     }
-    for name, text in (runtime_files() | {"built.json": json.dumps(facts, indent=1) + "\n"}).items():
+    files = runtime_files() | {"built.json": json.dumps(facts, indent=1) + "\n"}
+    for name, text in files.items():
         if mends or not name.startswith("mends/"):
-            (folder / RUNTIME / name).parent.mkdir(exist_ok=True, parents=True)
-            (folder / RUNTIME / name).write_text(text, encoding="utf-8")
+            path = wheel.folder / RUNTIME / name
+            path.parent.mkdir(exist_ok=True, parents=True)
+            path.write_text(text, encoding="utf-8")
     used = {name for names in mends.values() for name in names if not name.startswith("_")}
     return {mend.name: mend.sentence for mend in read_mends() if mend.name in used}
 
@@ -72,7 +60,7 @@ class Mend(NamedTuple):
 
 
 def read_mends() -> Iterator[Mend]:
-    """Read, not imported: they need torch."""
+    """The files are parsed and not imported, since they need torch."""
     for path in sorted((_SOURCE / "mends").glob("*.py")):
         tree = ast.parse(path.read_bytes())
         calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) == "mends")
@@ -80,15 +68,46 @@ def read_mends() -> Iterator[Mend]:
         yield Mend(path.stem, (ast.get_docstring(tree) or "").partition("\n")[0], modules)
 
 
+def _hook_prebuilt_ops(folder: Path, prebuilt: Sequence[str], host_only: Sequence[str]) -> dict[str, str]:
+    """Make each op's library load through the runtime. Returns the module name of each op."""
+    modules = {}
+    for library in sorted([*folder.glob("*.so"), *folder.glob("apex/*.so")]):
+        op = library.name.partition(".")[0]
+        if op not in prebuilt:
+            continue
+        modules[op] = ".".join([*library.relative_to(folder).parts[:-1], op])
+        load = f"load_library(__name__, {library.name!r}, has_kernels={op not in host_only})"
+        _shadow(library, f"import {RUNTIME}\n\n{RUNTIME}.{load}\n")
+        shim = folder / f"{op}.py"
+        if modules[op] != op and shim.is_file():
+            _shadow(shim, f"import {RUNTIME}\n\n__getattr__, __dir__ = {RUNTIME}.lazily({modules[op]!r})\n")
+    return modules
+
+
+def _hook_jit_ops(folder: Path) -> list[str]:
+    """Make the op builders and the shims load through the runtime. Returns the ops that compile on first use."""
+    builders = folder / "apex" / "op_builder" / "builder.py"
+    if not builders.is_file():
+        return []
+    _shadow(builders, f"from {RUNTIME} import jit\n\njit.load_builders(__name__, {builders.name!r})\n")
+    ops = _jit_ops(folder)
+    for op in ops:
+        shim = folder / f"{op}.py"
+        if shim.is_file():
+            _shadow(shim, f"from {RUNTIME} import shims\n\nshims.load_shim(__name__)\n")
+    return ops
+
+
 def _hook_mends(folder: Path, ops: list[str]) -> dict[str, list[str]]:
-    """The mends of each module that the wheel has. An op leads to the runtime already."""
+    """Make the Python modules that have mends load through the runtime. Returns the mends of each module and op."""
     mends = collections.defaultdict(list)
     for mend in read_mends():
         for module in mend.modules:
             if module in ops or ("." in module and _file_of(module, folder).is_file()):
                 mends[module].append(mend.name)
-    for file in (_file_of(module, folder) for module in mends if module not in ops):
-        _precede(file, f"import {RUNTIME}\n\n{RUNTIME}.load_module(__name__, {file.name!r})\n")
+    for module in mends.keys() - ops:
+        file = _file_of(module, folder)
+        _shadow(file, f"import {RUNTIME}\n\n{RUNTIME}.load_module(__name__, {file.name!r})\n")
     return dict(mends)
 
 
@@ -102,7 +121,7 @@ def _jit_ops(folder: Path) -> list[str]:
     return [op for op, is_prebuilt in (installed or {}).items() if not is_prebuilt]
 
 
-def _precede(module: Path, code: str) -> None:
+def _shadow(module: Path, code: str) -> None:
     """Write the package that Python imports in place of `module`."""
     package = module.with_name(module.name.partition(".")[0])
     package.mkdir(exist_ok=True)

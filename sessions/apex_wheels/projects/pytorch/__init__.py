@@ -23,7 +23,8 @@ class PyTorch(Project):
         attention = "ON" if any(chip.startswith(_AOTRITON_CHIPS) for chip in build.chips) else "OFF"
         variables = {"USE_FLASH_ATTENTION": attention, "USE_MEM_EFF_ATTENTION": attention}
         flags = [f"-Wno-error={warning}" for warning in _GCC_12_FALSE_ALARMS if build.uses_gcc]
-        if (system := build.sdk / "lib" / "rocm_sysdeps").is_dir():  # the pip SDK's own libdrm, liblzma and others
+        system = build.sdk / "lib" / "rocm_sysdeps"  # the pip SDK's own libdrm, liblzma and others
+        if system.is_dir():
             flags += [f"-I{system / 'include'}", f"-I{build.sdk / 'include' / 'roctracer'}"]
             libraries = filter(None, (str(system / "lib"), build.env.get("LD_LIBRARY_PATH")))
             variables |= {
@@ -31,7 +32,8 @@ class PyTorch(Project):
                 "PKG_CONFIG_PATH": str(system / "lib" / "pkgconfig"),
                 "LD_LIBRARY_PATH": os.pathsep.join(libraries),
             }
-        if (math := build.sdk / "lib" / "host-math").is_dir():
+        math = build.sdk / "lib" / "host-math"
+        if math.is_dir():
             variables |= {"BLAS": "OpenBLAS", "OpenBLAS_HOME": str(math), "OpenBLAS_LIB_NAME": "rocm-openblas"}
         return variables | {"CXXFLAGS": " ".join(flags)}
 
@@ -44,12 +46,13 @@ class PyTorch(Project):
 
 
 def add_sdk_loader(folder: Path) -> None:
-    """Let an unpacked torch find the pip SDK's libraries, unless its tree saw to that."""
+    """Let an unpacked torch find the pip SDK's libraries, unless it has a loader of its own."""
     loader = folder / "torch" / "_rocm_init.py"
-    if loader.parent.is_dir() and not loader.exists():
-        command = [patchelf_program(), "--print-needed"]
-        answers = (process.run([*command, path], check=False) for path in host_libraries(folder))
-        linked = sorted({name for answer in answers for name in answer.stdout.split()})
-        template = _SDK_LOADER.read_text(encoding="utf-8")
-        loader.write_text(template.replace("LINKED: list[str] = []", f"LINKED = {linked}"), encoding="utf-8")
-        loader.chmod(0o644)
+    if not loader.parent.is_dir() or loader.exists():
+        return
+    linked = set()
+    for library in host_libraries(folder):
+        linked.update(process.run([patchelf_program(), "--print-needed", library], check=False).stdout.split())
+    template = _SDK_LOADER.read_text(encoding="utf-8")
+    loader.write_text(template.replace("LINKED: list[str] = []", f"LINKED = {sorted(linked)}"), encoding="utf-8")
+    loader.chmod(0o644)

@@ -32,8 +32,11 @@ class TritonPin:
 
 def find_triton_pin(read: Callable[[str], bytes | None]) -> TritonPin | None:
     """`read` gives a file of PyTorch's tree."""
-    files = (read(name) or b"" for name in (_COMMIT_FILE, _VERSION_FILE))
-    commit, version = (content.decode("utf-8-sig", errors="replace").strip() for content in files)
+
+    def text_of(name: str) -> str:
+        return (read(name) or b"").decode("utf-8-sig", errors="replace").strip()
+
+    commit, version = text_of(_COMMIT_FILE), text_of(_VERSION_FILE)
     if not (commit or version):
         logger.warning("This PyTorch tree has no %s, so its wheel will not require Triton", _COMMIT_FILE)
         return None
