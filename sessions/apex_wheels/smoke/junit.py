@@ -21,13 +21,26 @@ def junit_xml(record: SmokeRecord) -> bytes:
     cases = [_case(check) for check in record.checks]
     if record.outcome != "passed" and record.failure != "check failed":
         # An error, because CI systems show skipped and absent tests as green.
-        ending = TestCase(record.failure or record.outcome, "smoke")
-        ending.result = [Error(legal_in_xml(record.reason))]
-        cases.append(ending)
+        cases.append(_error(record.failure or record.outcome, "smoke", record.reason))
+    return _document(suite, cases)
+
+
+def error_xml(group: str, name: str, message: str) -> bytes:
+    """A report with one error, for a test file whose run left no report of its own."""
+    return _document(TestSuite(group), [_error(name, group, message)])
+
+
+def _document(suite: TestSuite, cases: list[TestCase]) -> bytes:
     suite.add_testcases(cases)
     document = JUnitXml()
     document.add_testsuite(suite)
     return bytes(document.tostring())  # type: ignore[no-untyped-call]
+
+
+def _error(name: str, group: str, message: str) -> TestCase:
+    case = TestCase(name, group)
+    case.result = [Error(legal_in_xml(message))]
+    return case
 
 
 def _case(check: Check) -> TestCase:

@@ -28,14 +28,15 @@ class Launcher:
             name, *arguments = shlex.split(text) or [""]
         except ValueError as error:
             raise UsageError(f"--under cannot be split into words: {error}.", example) from None
-        if (program := shutil.which(name)) is None:
+        program = shutil.which(name)
+        if program is None:
             raise UsageError(f"--under names {name!r}, which is not a program on this machine's PATH.", example)
-        hide_secret_variables(dict(word.partition("=")[::2] for word in arguments))
-        words = (str(Path(word).absolute()) if os.path.isfile(word) else word for word in (program, *arguments))  # noqa: PTH113
-        return cls(text.strip(), tuple(words))
+        assignments = (word.partition("=") for word in arguments)
+        hide_secret_variables({variable: value for variable, _, value in assignments})
+        return cls(text.strip(), tuple(map(_absolute_if_file, (program, *arguments))))
 
     def variables(self, path: str) -> dict[str, str]:
-        """The launcher may be a script that needs the user's programs. Inside torch's pool, it could see no overrun."""
+        """Adds the user's PATH, which a script may need, and turns off torch's memory pool, which hides overruns."""
         no_pool = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTORCH_NO_HIP_MEMORY_CACHING": "1"}
         return {"PATH": os.pathsep.join([path, *os.get_exec_path()]), **no_pool}
 
@@ -44,3 +45,8 @@ class Launcher:
         if summary := _ERROR_SUMMARY.search(f"{result.stdout}\n{result.stderr}"):
             return f"`{self.text}` reported {summary[1].strip()}"
         return f"`{self.text}` ended with exit code {result.returncode}" if result.returncode and finished else None
+
+
+def _absolute_if_file(word: str) -> str:
+    # Path.is_file raises an error for a word that is too long to be a file name.
+    return str(Path(word).absolute()) if os.path.isfile(word) else word  # noqa: PTH113

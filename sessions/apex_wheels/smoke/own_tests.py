@@ -5,20 +5,19 @@ import logging
 import re
 import tarfile
 import time
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from junitparser import Error, JUnitXml, JUnitXmlError, TestCase, TestSuite
+from junitparser import JUnitXml, JUnitXmlError
 
 from apex_wheels.records.manifest import TESTS_ARCHIVE, Manifest
 from apex_wheels.records.smoke import Check, CheckOutcome, Level
 from apex_wheels.records.smoke_spec import EVERY_TEST, OwnTestFile
 from apex_wheels.smoke.environment import only_gpu, with_compilers
-from apex_wheels.smoke.junit import legal_in_xml
+from apex_wheels.smoke.junit import error_xml
 from apex_wheels.smoke.probe import Probe
 from apex_wheels.smoke.standalone.own_tests import NO_PYTEST_EXIT_CODE
 from apex_wheels.system import process
@@ -54,21 +53,22 @@ def run_own_tests(manifest: Manifest, folder: Path, probe: Probe, level: Level) 
     """A failure stops no other file. Every single test is in its file's JUnit report."""
     spec, found = manifest.recipe.smoke, probe.findings
     source_tree = probe.scratch / "tree"
-    lists_sources_tests = any(not file.beside_settings for file in spec.active_files.values())
-    if lists_sources_tests or level == "deep":
+    lists_files_of_source = any(not file.beside_settings for file in spec.active_files.values())
+    if lists_files_of_source or level == "deep":
         try:
             _unpack(folder / TESTS_ARCHIVE, source_tree)
         except (OSError, EOFError, tarfile.TarError) as error:
-            if lists_sources_tests or manifest.recipe.tests or not spec.active_files:
+            if lists_files_of_source or manifest.recipe.tests or not spec.active_files:
                 found.fail("no checks", f"The test cannot unpack {TESTS_ARCHIVE}, which the build writes: {error}")
                 return
     env = {**probe.env, **only_gpu(probe.env, found.device)}
-    listed_env = {**(env if manifest.jit_only else with_compilers(env, probe.python)), **spec.test_env}
+    compiling_env = env if manifest.jit_only else with_compilers(env, probe.python)
+    listed_env = {**compiling_env, **spec.test_env}
     for name, options in spec.active_files.items():
         tree = _write_out(options.contents, probe.scratch / "team") if options.beside_settings else source_tree
-        found.checks.append(_check(_TestFile(tree, name, options, listed_env), folder, probe))
+        found.checks.append(_check_file(_TestFile(tree, name, options, listed_env), folder, probe))
     # Where the recipe lists files, the list is all that runs: PyTorch's whole suite takes days.
-    if level == "deep" and not lists_sources_tests and source_tree.exists():
+    if level == "deep" and not lists_files_of_source and source_tree.exists():
         _run_every_file(manifest, source_tree, {**env, **spec.deep_env}, folder, probe)
 
 
@@ -81,7 +81,7 @@ def _run_every_file(manifest: Manifest, tree: Path, env: Mapping[str, str], fold
             checks.append(Check(group=name, name=EVERY_TEST, outcome="skipped", detail=reasons[0]))
         else:
             options = OwnTestFile(timeout_seconds=max(round(probe.seconds_left), 1))
-            checks.append(_check(_TestFile(tree, name, options, env, skips, listed=False), folder, probe))
+            checks.append(_check_file(_TestFile(tree, name, options, env, skips, listed=False), folder, probe))
     probe.findings.checks += checks
     if all(check.outcome == "skipped" for check in checks) and not probe.findings.not_tested:
         reason = f"The deep level ran no test: {TESTS_ARCHIVE} holds none, or all were skipped."
@@ -94,32 +94,36 @@ def _deep_skips(manifest: Manifest) -> dict[str, str]:
     usable = set() if ops is None else set(ops.jit if manifest.jit_only else ops.prebuilt)
     skips = {pattern: reason for pattern, reason in spec.deep_skips.items() if reason}
     for pattern, needed in spec.deep_needs.items():
-        if missing := [op for op in needed if op not in usable]:
+        missing = [op for op in needed if op not in usable]
+        if missing:
             skips.setdefault(pattern, f"needs {', '.join(missing)}, which this wheel does not hold compiled")
     return skips
 
 
-def _check(file: _TestFile, folder: Path, probe: Probe) -> Check:
+def _check_file(file: _TestFile, folder: Path, probe: Probe) -> Check:
     logger.info("Running %s, for up to %d s", file.name, file.options.timeout_seconds)
     slug = re.sub(r"[^\w.-]", "-", file.name.removesuffix(".py"))
-    report, log = folder / f"junit-{slug}.xml", folder / "logs" / f"test-{slug}.log"
+    report = folder / f"junit-{slug}.xml"
+    log = folder / "logs" / f"test-{slug}.log"
     started = time.monotonic()
-    outcome, detail = _run(file, probe, report, log)
+    outcome, detail = _run_file(file, probe, report, log)
     if not report.exists():  # or CI would show nothing for this file
-        _write_error(report, file.name, detail)
-    blocking, seconds = file.options.blocking, round(time.monotonic() - started, 1)
+        write_atomic(report, error_xml(file.name, EVERY_TEST, detail))
+    seconds = round(time.monotonic() - started, 1)
+    blocking = file.options.blocking
     if outcome == "failed" and not blocking:
         logger.warning("%s failed, which does not block publishing: %s", file.name, detail)
     return Check(group=file.name, name=EVERY_TEST, outcome=outcome, detail=detail, seconds=seconds, blocking=blocking)
 
 
-def _run(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[CheckOutcome, str]:
+def _run_file(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[CheckOutcome, str]:
     if not (file.tree / file.name).exists():
         return "failed", "this source tree has no such file"
     raw = probe.scratch / "junit.xml"
     raw.unlink(missing_ok=True)
     result = _start_pytest(file, probe, raw, log)
-    if probe.launcher and (complaint := probe.launcher.complaint(result, finished=False)):
+    complaint = probe.launcher_complaint(result, finished=False)
+    if complaint:
         probe.findings.fail("launcher failed", f"{complaint}, in {file.name}.")
     if result.returncode == NO_PYTEST_EXIT_CODE:
         probe.findings.not_tested = _NO_PYTEST
@@ -132,14 +136,15 @@ def _run(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[CheckO
         return "failed", f"pytest ended with {result.returncode} and no report:\n{result.tail(5)}"
     write_atomic(report, redact(raw.read_text(encoding="utf-8")).encode())
     failed = [case for case in cases if case.is_failure or case.is_error]
-    count = Counter("passed" if case.is_passed else "skipped" if case.is_skipped else "failed" for case in cases)
-    detail = ", ".join(f"{count[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
+    passed = sum(case.is_passed for case in cases)
+    skipped = sum(case.is_skipped for case in cases)
+    detail = f"{passed} passed, {len(cases) - passed - skipped} failed, {skipped} skipped"
     if failed:
         names = ", ".join(str(case.name) for case in failed[:_FAILURES_NAMED])
         return "failed", f"{detail}: {names[:500]}; see logs/{log.name}"
     if result.returncode not in (0, _NOTHING_COLLECTED):
         return "failed", f"{detail}, but the run ended with exit code {result.returncode}:\n{result.tail(2)}"
-    if not count["passed"]:
+    if not passed:
         return "failed" if file.listed else "skipped", f"no test ran ({detail})"
     return "passed", detail
 
@@ -152,14 +157,6 @@ def _start_pytest(file: _TestFile, probe: Probe, report: Path, log: Path) -> pro
     return probe.start("own_tests", request, file.env, log, file.options.timeout_seconds)
 
 
-def _write_error(report: Path, name: str, detail: str) -> None:
-    case, suite, document = TestCase(EVERY_TEST, name), TestSuite(name), JUnitXml()
-    case.result = [Error(legal_in_xml(detail))]
-    suite.add_testcases([case])
-    document.add_testsuite(suite)
-    write_atomic(report, bytes(document.tostring()))  # type: ignore[no-untyped-call]
-
-
 def _write_out(contents: Mapping[str, str], tree: Path) -> Path:
     for name, encoded in contents.items():
         write_atomic(tree / name, base64.b64decode(encoded))
@@ -167,7 +164,7 @@ def _write_out(contents: Mapping[str, str], tree: Path) -> Path:
 
 
 def _unpack(archive: Path, tree: Path) -> None:
-    """Plain files only: the archive has travelled, and tarfile's own filters need Python 3.11.4."""
+    """Only plain files, since the archive comes from another machine. tarfile's own filters need Python 3.11.4."""
     with tarfile.open(archive) as tar:
         tree.mkdir()
         total = 0
@@ -175,8 +172,10 @@ def _unpack(archive: Path, tree: Path) -> None:
             total += member.size
             if total > MAX_UNPACKED_BYTES or count > MAX_ENTRIES:
                 raise tarfile.TarError(f"it is past the limit of {MAX_UNPACKED_BYTES:,} bytes or {MAX_ENTRIES:,} files")
-            if not (tree / member.name).resolve().is_relative_to(tree.resolve()):
+            path = tree / member.name
+            if not path.resolve().is_relative_to(tree.resolve()):
                 raise tarfile.TarError(f"{member.name!r} points out of the archive")
-            if member.isfile() and (content := tar.extractfile(member)):
-                (tree / member.name).parent.mkdir(parents=True, exist_ok=True)
-                (tree / member.name).write_bytes(content.read())
+            content = tar.extractfile(member) if member.isfile() else None
+            if content:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content.read())

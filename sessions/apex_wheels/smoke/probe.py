@@ -46,7 +46,7 @@ class _Progress:
 
     latest: Check | None = None  # the check that it began last
     in_check: bool = False
-    put_off: bool = False  # it left out checks that a limit covers
+    postponed: bool = False  # it left the checks that a limit covers for a later process
     finished: bool = False
 
     @property
@@ -68,22 +68,21 @@ class Probe:
         self.facts: dict[str, Any] = {}
         self.scratch = scratch
         self.python = python
-        self.env = {**env, **(launcher.variables(env["PATH"]) if launcher else {})}
+        self.env = {**env, **launcher.variables(env["PATH"])} if launcher else env
         self.launcher = launcher
         self._log = log
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
         self._events = scratch / "events.jsonl"
-        self.bring(Path(__file__).with_name("standalone"), _PACKAGE)
+        self.copy_package(Path(__file__).with_name("standalone"), _PACKAGE)
 
     @property
     def seconds_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0.001)
 
-    def bring(self, package: Path, name: str) -> str:
-        """A copy, so that none of this tool's own environment lies on the probe's import path."""
+    def copy_package(self, package: Path, name: str) -> None:
+        """The probe imports a copy, so that none of this tool's own environment lies on its import path."""
         shutil.copytree(package, self.scratch / name, ignore=shutil.ignore_patterns("__pycache__"))
-        return name
 
     def start(
         self, module: str, request: Mapping[str, Any], env: Mapping[str, str], log: Path, timeout: float
@@ -94,22 +93,30 @@ class Probe:
         command: process.Command = [*launcher, self.python, "-m", f"{_PACKAGE}.{module}", request_file]
         return process.run(command, cwd=self.scratch, env=env, log=log, timeout=timeout, check=False)
 
+    def launcher_complaint(self, result: process.Result, finished: bool) -> str | None:
+        return self.launcher.complaint(result, finished) if self.launcher else None
+
     def run_checks(self, limits: Mapping[str, str]) -> None:
         """Each check runs once. A new process goes on where one has crashed, so that one test shows every failure."""
-        put_off = False
+        postponed = False
         for _ in range(1 + _RESTARTS):
             progress, result = self._run_quick(limits, limited_turn=False)
-            put_off |= progress.put_off
+            postponed |= progress.postponed
             self._note_ending(progress, result)
             if self.launcher or not _can_go_on(progress, result):
                 break
         # What a launcher finds cannot be told apart by check, so it does not get those that are known to be faulty.
-        while put_off and not self.launcher and not self.findings.failure:
+        if postponed and not self.launcher and not self.findings.failure:
+            self._run_limited_checks(limits)
+        self._mark_known_faults(limits)
+
+    def _run_limited_checks(self, limits: Mapping[str, str]) -> None:
+        """The checks that a limit covers come last, since they may crash or break the GPU."""
+        progress, result = self._run_quick(limits, limited_turn=True)
+        while _can_go_on(progress, result):
             progress, result = self._run_quick(limits, limited_turn=True)
-            put_off = _can_go_on(progress, result)
-            if not put_off and not progress.finished:
-                self._note_ending(progress, result)
-        self._excuse(limits)
+        if not progress.finished:
+            self._note_ending(progress, result)
 
     def _run_quick(self, limits: Mapping[str, str], limited_turn: bool) -> tuple[_Progress, process.Result]:
         self._events.write_bytes(b"")
@@ -128,19 +135,22 @@ class Probe:
 
     def _note_ending(self, progress: _Progress, result: process.Result) -> None:
         found, place = self.findings, progress.place
-        gave_up_the_gpu = not progress.in_check and _can_go_on(progress, result)  # its failed check says why
+        # The process stops itself when a check has broken the GPU. That check's failure says why.
+        stopped_itself = not progress.in_check and _can_go_on(progress, result)
+        complaint = self.launcher_complaint(result, progress.finished)
         if result.timed_out:
             found.fail("timed out", f"The test timed out after {self._timeout:g} s, {place}.")
-        elif self.launcher and (complaint := self.launcher.complaint(result, progress.finished)):
-            complaint += "" if progress.finished else f", and the test crashed {place}"
+        elif complaint:
+            if not progress.finished:
+                complaint += f", and the test crashed {place}"
             # Without a GPU it has seen no kernel, so what it says is no finding about them.
             found.fail("launcher failed" if found.gpu else "crashed", f"{complaint}.\n{result.tail(8)}")
         elif self.launcher and result.ok and not self._events.read_bytes():
             found.not_tested = f"`{self.launcher.text}` ended without starting the test."
-        elif (result.returncode or not progress.finished) and not gave_up_the_gpu:
+        elif (result.returncode or not progress.finished) and not stopped_itself:
             found.fail("crashed", f"The test crashed ({_ending(result)}) {place}.\n{result.tail(8)}")
 
-    def _excuse(self, limits: Mapping[str, str]) -> None:
+    def _mark_known_faults(self, limits: Mapping[str, str]) -> None:
         found = self.findings
         for index, check in enumerate(found.checks):
             excuses = {pattern: sentence for pattern, sentence in limits.items() if fnmatchcase(check.title, pattern)}
@@ -158,12 +168,13 @@ class Probe:
                 case "started":
                     progress.latest, progress.in_check = Check(**event, outcome="failed"), True
                 case "check":
-                    check = Check(**event | {"detail": redact(event["detail"])})
+                    event["detail"] = redact(event["detail"])
+                    check = Check(**event)
                     progress.latest, progress.in_check = check, False
                     if check.title not in earlier or check.outcome == "failed":  # each process repeats the setup
                         found.checks.append(check)
                 case "put off":
-                    progress.put_off = True
+                    progress.postponed = True
                 case "timing":
                     found.timings.append(Timing(**event))
                 case "op" if found.ops.get(event["name"]) != "checked":

@@ -24,8 +24,9 @@ logger = logging.getLogger(__name__)
 
 SMOKE_LOG = "logs/smoke.log"
 USUAL_TIMEOUT = 900.0  # a GPU that other programs share may be ten times slower
-_NOT_OF_RESULTS = (SETUP, "kernels", "speed")  # groups whose checks alone cannot pass a wheel
 LONG_TIMEOUT = 3600.0  # for compiling on first use, for the deep level, and under a launcher
+_SUPPORTING_GROUPS = (SETUP, "kernels", "speed")  # they look at no result, so they alone cannot pass a wheel
+_PROJECT_CHECKS = "project_checks"  # the name under which the probe imports them
 
 
 def run_smoke(
@@ -56,8 +57,9 @@ def run_smoke(
         found.not_tested = f"{', '.join(overrides)} overrides the GPU's architecture, which is no evidence. Unset it."
     else:
         found = _examine(manifest, folder / wheel.name, python, level, timeout, toolchain_env, launcher)
-    seconds, under = round(time.monotonic() - started, 1), launcher.text if launcher else None
-    return _save(_judge(manifest, found).changed(level=level, seconds=seconds, under=under), folder)
+    seconds = round(time.monotonic() - started, 1)
+    record = _judge(manifest, found).changed(level=level, seconds=seconds, under=launcher.text if launcher else None)
+    return _save(record, folder)
 
 
 def record_if_changed(manifest: Manifest, folder: Path) -> SmokeRecord | None:
@@ -66,7 +68,8 @@ def record_if_changed(manifest: Manifest, folder: Path) -> SmokeRecord | None:
     wheel = folder / declared.name
     if not wheel.is_file():
         raise UsageError(f"{wheel} is missing.", "Copy the cell's whole result folder, or build the cell again.")
-    if (digest := sha256_of(wheel)) == declared.sha256:
+    digest = sha256_of(wheel)
+    if digest == declared.sha256:
         return None
     reason = f"{wheel.name} is not the file that the manifest describes. Copy or build it again."
     record = _judge(manifest, Findings(failure="wheel changed", reason=reason))
@@ -95,6 +98,9 @@ def _examine(
         env = probe_environment(manifest, python, scratch, toolchain_env)
         probe = Probe(python, scratch, env, log, timeout, launcher)
         probe.facts = _facts(manifest, wheel, probe)
+        if checks := project_named(manifest.project).checks:
+            probe.copy_package(checks, _PROJECT_CHECKS)
+            probe.facts["project_checks"] = _PROJECT_CHECKS
         spec = manifest.recipe.smoke
         probe.run_checks(spec.active_limits)
         found = probe.findings
@@ -105,7 +111,6 @@ def _examine(
 
 
 def _facts(manifest: Manifest, wheel: Path, probe: Probe) -> dict[str, Any]:
-    checks = project_named(manifest.project).checks
     return {
         "wheel": str(wheel),
         "torch": manifest.versions.torch if manifest.versions else None,
@@ -116,7 +121,7 @@ def _facts(manifest: Manifest, wheel: Path, probe: Probe) -> dict[str, Any]:
         "jit_cache": str(jit_cache(probe.scratch)),
         "seed": _wheel_of(manifest).sha256,
         "under_launcher": probe.launcher is not None,
-        "project_checks": checks and probe.bring(checks, "project_checks"),
+        "project_checks": None,
         "spec": manifest.recipe.smoke.model_dump(),
     }
 
@@ -140,7 +145,8 @@ def _judge(manifest: Manifest, found: Findings) -> SmokeRecord:
     )
     if found.failure:
         return record.changed(failure=found.failure, reason=found.reason)
-    if failed := [check for check in found.checks if check.outcome == "failed" and check.blocking]:
+    failed = [check for check in found.checks if check.outcome == "failed" and check.blocking]
+    if failed:
         first = f"{failed[0].group}: {failed[0].name}: {failed[0].detail}"
         reason = f"{len(failed)} of {len(found.checks)} checks failed. The first is {first}"
         return record.changed(failure="check failed", reason=reason)
@@ -149,7 +155,7 @@ def _judge(manifest: Manifest, found: Findings) -> SmokeRecord:
     if manifest.recipe.smoke.only:
         reason = "Only some checks ran, and none failed. Remove `smoke.only` to test the wheel."
         return record.changed(outcome="not tested", reason=reason)
-    if not any(check.outcome == "passed" and check.group not in _NOT_OF_RESULTS for check in found.checks):
+    if not any(check.outcome == "passed" and check.group not in _SUPPORTING_GROUPS for check in found.checks):
         hint = f"Declare some under [projects.{manifest.project}.smoke]."
         if not manifest.recipe.has_checks:
             return record.changed(outcome="not tested", reason=f"The wheel loads, but its recipe has no checks. {hint}")
@@ -162,7 +168,9 @@ def _save(record: SmokeRecord, folder: Path) -> SmokeRecord:
     """`smoke.json` repeats the verdict that stands, unless this record overturns it or tells of a failure."""
     verdicts = Verdicts(folder)
     verdicts.save(record)
-    latest = (verdicts.on(record.wheel_sha256) if record.outcome != "failed" else None) or record
+    latest = record
+    if record.outcome != "failed":
+        latest = verdicts.on(record.wheel_sha256) or record
     write_atomic(folder / JUNIT_NAME, junit_xml(latest))
     verdicts.save(latest)
     return record
