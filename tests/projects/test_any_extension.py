@@ -177,7 +177,7 @@ def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_
 @pytest.mark.parametrize(("when", "code"), [("True", 2), ("'bdist_wheel' in os.sys.argv", 1)])
 def test_a_torch_that_only_the_build_names_is_not_overwritten(world, call, when, code):
     """The lock leaves the cell out if the backend tells it in time. Otherwise the finished wheel is refused."""
-    requires = f"install_requires=['torch>=2.10'] if {when} else []"
+    requires = f"install_requires=['torch>=2.%d' % 10] if {when} else []"  # a literal would be read from the file
     setup = SETUP.replace("cmdclass=commands", f"cmdclass=commands, {requires}")
     write_files(world.home / "tiny", FILES | {"setup.py": setup})
     said = call("build", "--project", "./tiny", code=code)
