@@ -92,10 +92,8 @@ class User:
                 "apex/csrc/kernels/relu.cu": "void relu(float*, int) {}",
             }
             write_files(self.site, files)
-        if finished:
-            toolchain = toolchain_of(targets[0])
-            wheel = UnpackedWheel(self.site, True, toolchain, targets, self.torch, standard, ["amp_C"], [])
-            DEFAULT_PROJECT.finish_wheel(wheel)
+        wheel = UnpackedWheel(self.site, True, toolchain_of(targets[0]), targets, self.torch, standard, ["amp_C"], [])
+        return DEFAULT_PROJECT.finish_wheel(wheel) if finished else None
 
     def install_build_tools(self, *, sdk=True):
         files = {"tools.pth": sysconfig.get_path("purelib"), "../../../bin/ninja": "#!/bin/sh\n"}
