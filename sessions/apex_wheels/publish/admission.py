@@ -1,5 +1,6 @@
-"""What an index makes of the wheels that the gate let through, given all that it knows. Nothing here writes.
+"""Which wheels an index accepts, given all that it knows. Nothing here writes.
 
+`gate` has already judged each by its result folder alone.
 `publish` asks twice: for its plan, and again at the moment at which it adds to the log.
 """
 
@@ -8,9 +9,9 @@ from dataclasses import dataclass
 
 from apex_wheels.publish.catalog import Catalog, Entry
 from apex_wheels.publish.fact_log import Change
-from apex_wheels.publish.gate import Candidate, taken
+from apex_wheels.publish.gate import Candidate, name_is_taken
 from apex_wheels.publish.inventory import Inventory
-from apex_wheels.publish.resolvers import as_shown, taken_instead
+from apex_wheels.publish.resolvers import taken_instead
 from apex_wheels.publish.sets import Stock
 from apex_wheels.records.facts import Fact, judge, standing_failures
 
@@ -19,24 +20,23 @@ _RIVALS_NAMED = 3
 
 @dataclass(frozen=True)
 class Admission:
-    seen: Inventory
-    twin: Catalog  # of the family's other index
+    inventory: Inventory
+    other_catalog: Catalog  # of the family's other index
     failures: Sequence[Fact]  # that the publisher's result folders know of
     replay: bool
 
     @property
     def staging(self) -> bool:
-        return self.seen.index.staging
+        return self.inventory.index.staging
 
     def decide(self, known: Catalog, number: int, candidates: Sequence[Candidate]) -> tuple[Change, dict[str, str]]:
         """The change that publishes what may be published, and the objection to each of the others, by its name."""
-        catalog = self.seen.applied_to(known)
+        catalog = self.inventory.applied_to(known)
         listed = catalog.by_name()
-        objections = {
-            each.entry.name: objection
-            for each in candidates
-            if (objection := self._objection(each, catalog, listed.get(each.entry.name)))
-        }
+        objections = {}
+        for candidate in candidates:
+            if objection := self._objection(candidate, catalog, listed.get(candidate.entry.name)):
+                objections[candidate.entry.name] = objection
         while True:  # a wheel that is left out may be one that another needs
             admitted = [each for each in candidates if each.entry.name not in objections]
             change = self._change(catalog, number, admitted)
@@ -46,11 +46,13 @@ class Admission:
             objections |= further
 
     def outcome(self, known: Catalog, change: Change) -> Catalog:
-        return self.seen.applied_to(known).knowing(self.staging, change.facts, change.entries)
+        return self.inventory.applied_to(known).with_facts(self.staging, change.facts, change.entries)
 
     def stock(self, catalog: Catalog, base_url: str = "") -> Stock:
-        released, staged = (self.twin.files, catalog.files) if self.staging else (catalog.files, ())
-        return Stock.of(base_url, self.seen.index.family, released, staged)
+        family = self.inventory.index.family
+        if self.staging:
+            return Stock.of(base_url, family, self.other_catalog.files, catalog.files)
+        return Stock.of(base_url, family, catalog.files)
 
     def new_failures(self, catalog: Catalog) -> tuple[Fact, ...]:
         return tuple(_unknown(self.failures, catalog))
@@ -62,46 +64,53 @@ class Admission:
     def _facts_of(self, candidate: Candidate, catalog: Catalog) -> list[Fact]:
         name, sha256 = candidate.entry.name, candidate.entry.sha256
         here = [fact for fact in self.failures if fact.sha256 == sha256]
-        return [*self.twin.facts_of(name, sha256), *catalog.facts_of(name, sha256), *here, *candidate.passes]
+        return [*self.other_catalog.facts_of(name, sha256), *catalog.facts_of(name, sha256), *here, *candidate.passes]
 
     def _objection(self, candidate: Candidate, catalog: Catalog, present: Entry | None) -> str | None:
         name, sha256 = candidate.entry.name, candidate.entry.sha256
         withdrawn = catalog.withdrawn.get(name)
         holder = present or withdrawn
-        if (holder.sha256 if holder else self.seen.unfinished.get(name, sha256)) != sha256:
-            return taken(name)
-        if present and present.origin and present.cell != candidate.entry.cell:
-            return taken(name)
+        sha256_there = holder.sha256 if holder else self.inventory.unfinished.get(name, sha256)
+        in_other_cell = present and present.origin and present.cell != candidate.entry.cell
+        if sha256_there != sha256 or in_other_cell:
+            return name_is_taken(name)
+
         facts = self._facts_of(candidate, catalog)
         verdict = judge(facts, self.staging)
         if verdict.outcome == "failed" and verdict.decided_by:
             return f"the channel records that it failed its test: {verdict.reason}. {verdict.decided_by.remedy}"
-        yanked_elsewhere = not present and judge(facts, not self.staging).yanked is not None
-        if verdict.yanked is not None or yanked_elsewhere:
-            where = " in staging" if verdict.yanked is None and not self.staging else ""
-            return f"{name} is yanked{where}. `invoke yank {name} --undo` brings it back."
-        if withdrawn and name not in self.seen.catalog.withdrawn:
+        undo = f"`invoke yank {name} --undo` brings it back."
+        if verdict.yanked is not None:
+            return f"{name} is yanked. {undo}"
+        if not present and judge(facts, not self.staging).yanked is not None:
+            where = "" if self.staging else " in staging"
+            return f"{name} is yanked{where}. {undo}"
+
+        if withdrawn and name not in self.inventory.catalog.withdrawn:
             return f"{name} was withdrawn while it was being published. Publish again."
-        if withdrawn and name in self.seen.files:
+        if withdrawn and name in self.inventory.files:
             way = "Run `invoke prune` again" if withdrawn.why == "pruned" else "Delete that file"
             return f"{name} was withdrawn as {withdrawn.why}, and its file is still there. {way} first."
         return None
 
     def _change(self, catalog: Catalog, number: int, admitted: Sequence[Candidate]) -> Change:
-        ours = sorted((entry for entry in catalog.files if entry.origin), key=lambda entry: entry.precedence)
+        ours = sorted(catalog.ours(), key=lambda entry: entry.precedence)
         listed = {entry.name: entry for entry in ours}
         last_published = {(entry.cell, entry.stack): entry for entry in ours}
         current = catalog.current()
-        facts, entries = list(self.new_failures(catalog)), []
+        facts = list(self.new_failures(catalog))
+        entries = []
         for candidate in admitted:
-            entry, present = candidate.entry, listed.get(candidate.entry.name)
+            entry = candidate.entry
+            present = listed.get(entry.name)
             facts += self._new_passes(candidate, catalog)
             stays_behind = self.replay and _was_locked_before(entry, current.get(entry.cell))
-            takes_turn = not present or not (stays_behind or last_published[entry.cell, entry.stack] is present)
-            if takes_turn:
-                published = Fact.of_index("published", entry.name, candidate.wheel.sha256, self.staging, number)
+            # To publish a listed wheel again puts it in front of those that were published after it.
+            keeps_place = present is not None and (stays_behind or last_published[entry.cell, entry.stack] is present)
+            if not keeps_place:
+                published = entry.fact("published", self.staging, number)
                 facts.append(published.changed(reason=candidate.excuse, stays_behind=stays_behind))
-            merged = _merged(present, entry, takes_turn)
+            merged = _merged(present, entry, keeps_place) if present else entry
             if merged != present:
                 entries.append(merged)
         return Change(staging=self.staging, facts=tuple(facts), entries=tuple(entries))
@@ -116,9 +125,12 @@ class Admission:
         return new if answers or not same else []
 
     def _objections_afterwards(self, catalog: Catalog, admitted: Sequence[Candidate]) -> dict[str, str]:
-        stock, objections = self.stock(catalog), {}
+        """The objections that only show in the catalog as it would be: a missing sibling, or a rival that wins."""
+        stock = self.stock(catalog)
         theirs = [entry for entry in catalog.files if not entry.origin and not entry.copy_key and entry.yanked is None]
-        for entry in (candidate.entry for candidate in admitted):
+        objections = {}
+        for candidate in admitted:
+            entry = candidate.entry
             # Others' torch of a higher version is a newer torch, which may win. Of anything else we cannot tell.
             rivals = [each for each in taken_instead(entry, theirs) if not _is_newer_torch(each, entry)]
             if lacking := stock.lacking(entry):
@@ -129,81 +141,36 @@ class Admission:
                 names = ", ".join(rival.name for rival in rivals[:_RIVALS_NAMED])
                 more = f" and {len(rivals) - _RIVALS_NAMED} more" if rivals[_RIVALS_NAMED:] else ""
                 objections[entry.name] = (
-                    f"it will lose to {names}{more}, which others put in {self.seen.index.folder}. "
+                    f"it will lose to {names}{more}, which others put in {self.inventory.index.folder}. "
                     "`invoke yank` them, or publish to a root of your own."
                 )
         return objections
 
 
-class Prospects:
-    """Tells a publisher where users will get another wheel than the one just published."""
-
-    def __init__(self, catalog: Catalog, released: Catalog | None = None) -> None:
-        """`released` goes with a catalog of staging."""
-        self._current = catalog.current()
-        self._released = released.current() if released else {}
-        self._marks = {entry.name: mark for entry, mark in as_shown(catalog.files)}
-        shown = [entry for entry in catalog.files if self._marks.get(entry.name, "") is None]
-        self._takeable = [entry for entry in shown if not entry.origin or self._current[entry.cell] is entry]
-
-    def why_behind(self, entry: Entry) -> str | None:
-        best = self._current[entry.cell]
-        if best.name == entry.name:
-            return None
-        if best.stack > entry.stack:
-            return f"{entry.name} is for an older ROCm or torch than {best.name}, which users keep getting."
-        return (
-            f"{entry.name} is a replay of an older lock than that of {best.name}, which users keep getting. "
-            "To replace that, publish again without APEX_WHEELS_LOCK."
-        )
-
-    def for_install(self, entry: Entry) -> str | None:
-        released = self._released.get(entry.cell)
-        if released is None or released.name == entry.name:
-            return None
-        return (
-            f"Until it is released, `install` keeps taking {released.version}. The lines below take the staged wheel."
-        )
-
-    def for_plain_pip(self, entry: Entry) -> str | None:
-        if self.why_behind(entry):
-            return None
-        if mark := self._marks.get(entry.name):
-            return f"For plain pip it is {mark}, a later wheel that fits this Python too."
-        rivals = taken_instead(entry, self._takeable)
-        if not rivals:
-            return None
-        if rivals[0].origin and rivals[0].stack == entry.stack and rivals[0].cell[1] == entry.cell[1]:
-            return f"Plain pip takes {rivals[0].version}, which was built for another Python and fits this one too."
-        needs_flag = ", and add --pre" if entry.rank.is_prerelease else ""
-        return (
-            f"Asked only for {entry.project}, pip takes {rivals[0].version}, which is for another torch. "
-            f"Name this wheel's torch too{needs_flag}."
-        )
-
-
 def _unknown(facts: Sequence[Fact], catalog: Catalog) -> list[Fact]:
-    return [fact for fact in facts if all(fact.id != known.id for known in catalog.facts.get(fact.wheel, ()))]
+    def is_known(fact: Fact) -> bool:
+        return any(fact.id == known.id for known in catalog.facts.get(fact.wheel, ()))
+
+    return [fact for fact in facts if not is_known(fact)]
 
 
 def _was_locked_before(entry: Entry, current: Entry | None) -> bool:
     """Every job of a nightly replays that night's lock, and only an earlier night's must not set users back."""
-    if not (current and current.origin and entry.origin and entry.origin.locked):
+    locked = entry.our_origin.locked
+    if not current or not locked:
         return False
-    return entry.origin.locked < (current.origin.locked or current.uploaded or entry.origin.locked)
+    return locked < (current.our_origin.locked or current.uploaded or locked)
 
 
-def _merged(present: Entry | None, entry: Entry, takes_turn: bool) -> Entry:
+def _merged(present: Entry, entry: Entry, keeps_place: bool) -> Entry:
     """A listed wheel keeps its date, and the link to the record of its pass."""
-    if not (present and present.origin and entry.origin):
-        return entry
-    was, now = present.origin, entry.origin
+    was, now = present.our_origin, entry.our_origin
     origin = was.changed(
         torch=now.torch,
         requires=now.requires,
         siblings=now.siblings,
         smoke="smoke" if was.smoke == "smoke" else now.smoke or was.smoke,
-        locked=now.locked if takes_turn else was.locked,
+        locked=was.locked if keeps_place else now.locked,
     )
     return present.changed(origin=origin)
 

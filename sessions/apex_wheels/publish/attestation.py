@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex_wheels.publish.catalog import ATTESTATION
-from apex_wheels.publish.upload import IndexPlan
+from apex_wheels.publish.index_plan import IndexPlan
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.model import read_json
 
@@ -37,11 +37,10 @@ class Attestation:
 
     def attach(self, plans: Sequence[IndexPlan]) -> None:
         """A wheel that already has an attestation keeps its first."""
-        for each in plans:
-            for step in each.steps:
-                entry = step.candidate.entry
-                key = each.index.folder + entry.record(ATTESTATION)
-                if entry.sha256 not in self.digests:
-                    logger.warning("The attestation does not name %s, which is published without it.", entry.name)
-                elif step.action == "add" or not each.index.store.stat(key):
-                    step.files[key] = self.bundle
+        for plan in plans:
+            for wheel in plan.wheels:
+                key = plan.index.folder + wheel.entry.record(ATTESTATION)
+                if wheel.entry.sha256 not in self.digests:
+                    logger.warning("The attestation does not name %s, which is published without it.", wheel.name)
+                elif wheel.action == "add" or not plan.index.store.stat(key):
+                    wheel.files[key] = self.bundle

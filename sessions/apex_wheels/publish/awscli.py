@@ -68,7 +68,8 @@ def _client(timeout: int) -> Any:
     # The roles that `aws` has assumed are shared, so that a profile with MFA does not ask for another code.
     roles = JSONFileCache(Path("~/.aws/cli/cache").expanduser())
     session.register_component("credential_provider", create_credential_resolver(session, roles, region))
-    if not (credentials := session.get_credentials()):
+    credentials = session.get_credentials()
+    if not credentials:
         raise NoCredentialsError
     credentials.get_frozen_credentials()  # any prompt comes now, and not from eight threads
     config = Config(connect_timeout=timeout, read_timeout=timeout, max_pool_connections=_CONNECTIONS)

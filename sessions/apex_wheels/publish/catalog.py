@@ -4,11 +4,10 @@ import email.parser
 import re
 import zipfile
 import zlib
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -21,7 +20,7 @@ from apex_wheels.publish.file_names import identify, parse_version, platform_and
 from apex_wheels.publish.required_torch import PinnedFile, RequiredTorch
 from apex_wheels.publish.store import digest_of
 from apex_wheels.records import needs
-from apex_wheels.records.facts import Fact, Removal, Verdict, judge
+from apex_wheels.records.facts import Fact, Kind, Removal, Verdict, judge
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.system.errors import Refused
@@ -33,7 +32,15 @@ RECORD_KINDS = ("manifest", "smoke", "smoke-not-tested")
 ATTESTATION = "sigstore"  # one more kind of record, which a wheel may lack
 MAX_METADATA_BYTES = 16 * 2**20
 
-IndexCell = tuple[str, str, str]  # project, torch branch and Python
+SmokeKind = Literal["smoke", "smoke-not-tested"]
+
+
+class IndexCell(NamedTuple):
+    """The wheels of one cell compete for the same users."""
+
+    project: str
+    branch: str
+    python: str
 
 
 class Origin(Model):
@@ -48,29 +55,37 @@ class Origin(Model):
     mends: dict[str, str] = Field(default_factory=dict)
     requires: tuple[str, ...] = ()  # besides torch
     siblings: tuple[str, ...] = ()  # those of them that only a wheel of ours may meet
-    smoke: Literal["smoke", "smoke-not-tested"] | None = None  # which record is published
+    smoke: SmokeKind | None = None  # which record is published
 
-    # The verdict, written out for readers. Only `Catalog.knowing` sets these.
+    # The verdict, written out for readers. Only `Catalog.with_facts` sets these.
     tested_on: str | None = None
     untested: str = ""  # why no GPU passed it
     failed: bool = False
     limits: tuple[str, ...] | None = None  # its known faults
     only_loaded: tuple[str, ...] = ()
-    turn: int = 0
+    turn: int = 0  # of two wheels for one torch, users get the one with the higher turn
 
     @property
     def verdict(self) -> Verdict:
-        return Verdict(
-            outcome="failed" if self.failed else "passed" if self.tested_on else "not tested",
+        verdict = Verdict(
+            outcome="passed" if self.tested_on else "not tested",
             reason=self.untested,
             tested_on=self.tested_on,
             known_faults=self.limits or (),
             only_loaded=self.only_loaded,
             turn=self.turn,
         )
+        return verdict.changed(outcome="failed") if self.failed else verdict
 
 
 class Entry(Model):
+    """A file on a project's page. There are three kinds:
+
+    - A wheel that we published has an `origin`.
+    - A copy of one of torch's files has a `copy_key`.
+    - Any other file was put there by others, who share the index with us.
+    """
+
     name: str
     project: Name  # as in the index's URL
     version: str
@@ -81,7 +96,7 @@ class Entry(Model):
     metadata_sha256: str | None = None
     yanked: str | None = None  # the reason, which may be empty
     origin: Origin | None = None
-    # Of others' files only:
+    # Of the other two kinds only:
     nested: bool = False  # lies in the project's folder
     link: str | None = None  # lies elsewhere, and this is its address as their page had it
     stamp: str | None = None  # tells when they replace it
@@ -89,12 +104,14 @@ class Entry(Model):
     @classmethod
     def of(cls, manifest: Manifest, metadata: bytes, smoke: SmokeRecord | None) -> "Entry":
         assert manifest.wheel
-        if not (identity := identify(manifest.wheel.name)):
+        identity = identify(manifest.wheel.name)
+        if not identity:
             raise Refused(f"{manifest.wheel.name} is not a valid name for a wheel")
+        project, version = identity
         return cls(
             name=manifest.wheel.name,
-            project=identity[0],
-            version=identity[1],
+            project=project,
+            version=version,
             sha256=manifest.wheel.sha256,
             size=manifest.wheel.size,
             uploaded=datetime.now(UTC),
@@ -110,33 +127,27 @@ class Entry(Model):
                 mends=manifest.mends,
                 requires=needs.requirements_of(manifest, metadata),
                 siblings=needs.sibling_distributions(manifest, metadata),
-                smoke=None if smoke is None else "smoke" if smoke.outcome == "passed" else "smoke-not-tested",
+                smoke=_record_kind(smoke) if smoke else None,
             ),
         )
-
-    def with_verdict(self, verdict: Verdict) -> "Entry":
-        assert self.origin
-        origin = self.origin.changed(
-            tested_on=verdict.tested_on,
-            untested=verdict.reason,
-            failed=verdict.outcome == "failed",
-            limits=verdict.known_faults or None,
-            only_loaded=verdict.only_loaded,
-            turn=verdict.turn,
-        )
-        return self.changed(origin=origin, yanked=verdict.yanked)
-
-    def with_torch(self, torch: RequiredTorch) -> "Entry":
-        assert self.origin
-        return self.changed(origin=self.origin.changed(torch=torch))
 
     @property
     def file(self) -> PinnedFile:
         return PinnedFile(url=quote(self.name), sha256=self.sha256, has_metadata=bool(self.metadata_sha256))
 
     @property
+    def path(self) -> str:
+        """Relative to the index."""
+        return f"{self.project}/{self.name}" if self.nested else self.name
+
+    @property
+    def rank(self) -> Version:
+        """Its version, by which pip and uv choose."""
+        return parse_version(self.version)
+
+    @property
     def is_offered(self) -> bool:
-        """Ours, and neither yanked nor found wrong."""
+        """Whether it is ours, is not yanked, and has not failed."""
         return self.origin is not None and self.yanked is None and not self.origin.failed
 
     @property
@@ -149,35 +160,57 @@ class Entry(Model):
         """Its key under the root, if it is itself such a copy. A page lies one folder below its index."""
         return PinnedFile(url=self.link.removeprefix("../")).copy_key if self.link else None
 
-    @property
-    def path(self) -> str:
-        """Relative to the index."""
-        return f"{self.project}/{self.name}" if self.nested else self.name
+    # The rest is only for wheels that we published.
 
     @property
-    def rank(self) -> Version:
-        return parse_version(self.version)
+    def our_origin(self) -> Origin:
+        assert self.origin, f"{self.name} is not ours"
+        return self.origin
+
+    @property
+    def our_sha256(self) -> str:
+        assert self.sha256, f"{self.name} is not ours"
+        return self.sha256
+
+    @property
+    def torch(self) -> RequiredTorch:
+        return self.our_origin.torch
 
     @property
     def cell(self) -> IndexCell:
-        assert self.origin
-        return self.project, self.origin.branch, self.origin.python
+        origin = self.our_origin
+        return IndexCell(self.project, origin.branch, origin.python)
 
     @property
     def stack(self) -> tuple[Version, Version]:
         """The ROCm and the torch that it is for."""
-        assert self.origin
-        return platform_and_torch(self.version, self.origin.torch.version)
+        return platform_and_torch(self.version, self.torch.version)
 
     @property
     def precedence(self) -> tuple[Version, Version, int, Version]:
         """A sort key. Users get the newest ROCm, then the newest torch, and then what was published last."""
-        assert self.origin
-        return *self.stack, self.origin.turn, self.rank
+        return *self.stack, self.our_origin.turn, self.rank
 
     def record(self, kind: str) -> str:
-        assert self.sha256
-        return record_path(self.name, self.sha256, kind)
+        """Where one of its records lies, relative to the index."""
+        return record_path(self.name, self.our_sha256, kind)
+
+    def fact(self, kind: Kind, staging: bool, number: int) -> Fact:
+        return Fact.of_index(kind, self.name, self.our_sha256, staging, number)
+
+    def with_torch(self, torch: RequiredTorch) -> "Entry":
+        return self.changed(origin=self.our_origin.changed(torch=torch))
+
+    def with_verdict(self, verdict: Verdict) -> "Entry":
+        origin = self.our_origin.changed(
+            tested_on=verdict.tested_on,
+            untested=verdict.reason,
+            failed=verdict.outcome == "failed",
+            limits=verdict.known_faults or None,
+            only_loaded=verdict.only_loaded,
+            turn=verdict.turn,
+        )
+        return self.changed(origin=origin, yanked=verdict.yanked)
 
 
 class Withdrawn(Model):
@@ -204,6 +237,10 @@ class Catalog(Stored):
     def migrate(cls, document: dict[str, Any], version: int) -> dict[str, Any]:
         return first_format.migrated(document)
 
+    def ours(self) -> list[Entry]:
+        """The wheels that we published, yanked and failed ones too."""
+        return [entry for entry in self.files if entry.origin]
+
     def offered(self) -> list[Entry]:
         """The best first."""
         offered = [entry for entry in self.files if entry.is_offered]
@@ -213,29 +250,32 @@ class Catalog(Stored):
         """The wheel that users of each cell get."""
         return {entry.cell: entry for entry in reversed(self.offered())}
 
-    def knowing(self, staging: bool, facts: Iterable[Fact], entries: Iterable[Entry] = ()) -> "Catalog":
+    def with_facts(self, staging: bool, facts: Iterable[Fact], entries: Iterable[Entry] = ()) -> "Catalog":
         """With these facts and these entries of ours, and with the verdicts that follow."""
         added = {entry.name: entry for entry in entries}
-        known: dict[str, dict[str, Fact]] = defaultdict(dict, {name: {} for name in added})
+        # By the wheel's name, and then by the fact's id. An added entry is judged even without a new fact.
+        news: dict[str, dict[str, Fact]] = {name: {} for name in added}
         for fact in facts:
-            known[fact.wheel][fact.id] = fact
-        files, withdrawn, kept = self.by_name() | added, dict(self.withdrawn), dict(self.facts)
-        for name, new in known.items():
-            about = tuple((new | {fact.id: fact for fact in kept.pop(name, ())}).values())
-            here = [fact for fact in about if fact.staging == staging]
+            news.setdefault(fact.wheel, {})[fact.id] = fact
+
+        files = self.by_name() | added
+        withdrawn = dict(self.withdrawn)
+        kept_facts = dict(self.facts)
+        for name, new_facts in news.items():
+            old_facts = {fact.id: fact for fact in kept_facts.pop(name, ())}
+            all_facts = tuple((new_facts | old_facts).values())
             entry = files.get(name)
-            taken_by = here[0].sha256 if here else None
-            sha256 = entry.sha256 if entry and entry.origin else taken_by
-            verdict = judge([fact for fact in about if fact.sha256 == sha256], staging)
+            sha256 = entry.sha256 if entry and entry.origin else _sha256_in_index(all_facts, staging)
+            verdict = judge([fact for fact in all_facts if fact.sha256 == sha256], staging)
             if verdict.removed and sha256:
                 files.pop(name, None)
                 withdrawn[name] = Withdrawn(sha256=sha256, why=verdict.removed)
             elif entry and entry.origin:
                 files[name] = entry.with_verdict(verdict)
                 withdrawn.pop(name, None)
-            if name in files or any(fact.kind in ("failed", "yanked") for fact in about):
-                kept[name] = about
-        return self.with_files(files).changed(withdrawn=withdrawn, facts=kept)
+            if name in files or any(fact.kind in ("failed", "yanked") for fact in all_facts):
+                kept_facts[name] = all_facts
+        return self.with_files(files).changed(withdrawn=withdrawn, facts=kept_facts)
 
     def facts_of(self, name: str, sha256: str | None) -> list[Fact]:
         return [fact for fact in self.facts.get(name, ()) if fact.sha256 == sha256]
@@ -261,13 +301,12 @@ class Catalog(Stored):
                 )
         return self.with_files(files)
 
-    def succeeding(self, before: "Catalog") -> "Catalog":
-        """This catalog, numbered as the one after `before`."""
+    def numbered_after(self, before: "Catalog") -> "Catalog":
+        """With the next revision, also for each page that differs from `before`."""
         old, new = before.by_name(), self.by_name()
-        touched = {
-            (new.get(name) or old[name]).project for name in {*old, *new} if _differ(old.get(name), new.get(name))
-        }
-        touched |= {""} if self.projects != before.projects else set()
+        touched = {entry.project for name, entry in (old | new).items() if _differ(old.get(name), new.get(name))}
+        if self.projects != before.projects:
+            touched.add("")
         revision = before.revision + 1
         return self.changed(revision=revision, page_revisions=before.page_revisions | dict.fromkeys(touched, revision))
 
@@ -297,16 +336,26 @@ def read_metadata(path: Path, name: str) -> bytes:
     return metadata
 
 
+def _sha256_in_index(facts: Iterable[Fact], staging: bool) -> str | None:
+    """Which bytes hold a name in this index. The other index may have other bytes under the same name."""
+    return next((fact.sha256 for fact in facts if fact.staging == staging), None)
+
+
 def _differ(old: Entry | None, new: Entry | None) -> bool:
     return old is not new and old != new  # most are the same object, which is much quicker to see
 
 
+def _record_kind(smoke: SmokeRecord) -> SmokeKind:
+    return "smoke" if smoke.outcome == "passed" else "smoke-not-tested"
+
+
 def _jit_needs(manifest: Manifest) -> str | None:
-    count, needs = len(manifest.ops.jit) if manifest.ops else 0, project_named(manifest.project).jit_needs
+    count = len(manifest.ops.jit) if manifest.ops else 0
     if not count:
         return None
     which = f"{count} of its ops compile" if count > 1 else "One of its ops compiles"
-    return f"{which} on first use. This needs {needs or 'a compiler for the GPU'}."
+    tools = project_named(manifest.project).jit_needs or "a compiler for the GPU"
+    return f"{which} on first use. This needs {tools}."
 
 
 def _oldest_python(wheel: str) -> str | None:

@@ -1,15 +1,13 @@
 """`_torch.json`: keeps a prune from deleting a copy of torch that a publisher is about to name."""
 
 import contextlib
-import json
 import uuid
 from collections.abc import Callable, Collection, Iterator
 from datetime import UTC, datetime, timedelta
 
 from pydantic import AwareDatetime, Field
 
-from apex_wheels.publish.store import Store, contending
-from apex_wheels.system.errors import UsageError
+from apex_wheels.publish.store import Store, contending, parse_record
 from apex_wheels.system.model import Model, Stored
 
 CLAIMS = "_torch.json"
@@ -56,13 +54,11 @@ def _change(store: Store, edit: Callable[[dict[str, Claim]], dict[str, Claim] | 
     """`edit` gives None to wait for its turn."""
     for _ in contending(f"the copies of torch, which {CLAIMS} keeps track of,"):
         content, tag = store.read(CLAIMS) or (b"", None)
-        try:
-            before = Claims.parse(json.loads(content), f"{store.location}/{CLAIMS}")
-        except (ValueError, UsageError):
-            before = Claims()
+        before = parse_record(Claims, content, f"{store.location}/{CLAIMS}") or Claims()
         now = datetime.now(UTC)
         claims = edit({name: claim for name, claim in before.claims.items() if claim.until > now})
-        if claims is not None and store.put(
-            CLAIMS, Claims(revision=before.revision + 1, claims=claims).to_bytes(), tag
-        ):
+        if claims is None:
+            continue
+        after = Claims(revision=before.revision + 1, claims=claims)
+        if store.put(CLAIMS, after.to_bytes(), tag):
             return

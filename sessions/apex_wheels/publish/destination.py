@@ -42,11 +42,13 @@ class Destination:
 
     @classmethod
     def choose(cls, config: Config, workspace: Workspace, channel: str, to: str | None = None) -> "Destination":
-        roots = {name: _spelled(each.root, workspace.home) for name, each in config.channels.items() if each.root}
+        roots = {name: _normalized(each.root, workspace.home) for name, each in config.channels.items() if each.root}
         own = roots.get(channel, str(workspace.index(channel)))
-        root = own if to is None else _spelled(to, workspace.home)
+        root = own if to is None else _normalized(to, workspace.home)
         for name, other in roots.items():
-            if name not in (channel, OPEN_CHANNEL) and _within(root, other) and not _nested(root, own, other):
+            if name in (channel, OPEN_CHANNEL):
+                continue
+            if _within(root, other) and not _nested(root, own, other):
                 raise Refused(
                     f"{root} belongs to the {name} channel.", f"Give the {channel} channel a root of its own."
                 )
@@ -70,6 +72,12 @@ class Destination:
     @property
     def on_s3(self) -> bool:
         return self.root.startswith(_S3)
+
+    def require_confirmed(self, confirmed: bool) -> None:
+        if self.protected and not confirmed:
+            raise Refused(
+                f"This changes the {self.channel} channel.", "Use --dry to see what would change, then add --yes."
+            )
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Store]:
@@ -122,7 +130,7 @@ class Destination:
         return marker
 
 
-def _spelled(root: str, home: Path) -> str:
+def _normalized(root: str, home: Path) -> str:
     """One spelling for each place."""
     root = root.strip()
     if root.lower().startswith(_S3):

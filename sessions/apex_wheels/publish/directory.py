@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from apex_wheels.publish.store import Content, Listed, Listing, LocalFile, Stat, Store
+from apex_wheels.publish.store import Content, FolderListing, ListedFile, LocalFile, Stat, Store
 from apex_wheels.system.errors import StageFailed, UsageError
 from apex_wheels.system.workspace import sha256_of
 
@@ -62,8 +62,8 @@ class DirectoryStore(Store):
             partial.replace(target)
         return True
 
-    def listing(self, folder: str) -> Listing:
-        found = Listing()
+    def listing(self, folder: str) -> FolderListing:
+        found = FolderListing()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.root / folder) as entries:
             for entry in entries:
                 if entry.is_dir():
@@ -72,7 +72,7 @@ class DirectoryStore(Store):
                 with contextlib.suppress(FileNotFoundError):  # a broken link, or just pruned
                     stat = entry.stat()
                     modified = datetime.fromtimestamp(int(stat.st_mtime), UTC)
-                    found.files[entry.name] = Listed(stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}", modified)
+                    found.files[entry.name] = ListedFile(stat.st_size, f"{stat.st_size}-{stat.st_mtime_ns}", modified)
         return found
 
     def delete(self, key: str) -> None:

@@ -51,12 +51,19 @@ def opened(url: str, timeout: int, *, anonymous: bool = True, first_byte: bool =
         with requests.get(url, headers=headers, auth=auth, stream=True, timeout=timeout) as reply:
             if reply.status_code not in (200, 206):
                 raise NotServed(url, reply.status_code, bool(reply.history))
-            is_html, is_part = "html" in reply.headers.get("Content-Type", ""), reply.status_code == 206
+            is_html = "html" in reply.headers.get("Content-Type", "")
+            is_part = reply.status_code == 206
             size = reply.headers.get("Content-Range" if is_part else "Content-Length", "").rpartition("/")[2]
             chunks = _interruptible(reply.iter_content(_CHUNK))
             yield Reply(chunks, is_html, is_part, int(size) if size.isdigit() else None)
     except requests.RequestException as error:
         raise UpstreamError(f"Cannot read {url}: {error}", "Check the address and the network.") from None
+
+
+def probe(url: str, timeout: int) -> Reply:
+    """Asks for the first byte as an anonymous user, and raises unless the file is served."""
+    with opened(url, timeout, first_byte=True) as reply:
+        return reply
 
 
 def _interruptible(chunks: Iterator[bytes]) -> Iterator[bytes]:

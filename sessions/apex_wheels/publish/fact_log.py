@@ -4,12 +4,11 @@ A change has happened once its file is there. The catalogs follow from the log, 
 next finishes the work of a command that was killed. Two writers cannot take one number, so each sees all before it.
 """
 
-import json
 import re
 from dataclasses import dataclass
 
 from apex_wheels.publish.catalog import Entry
-from apex_wheels.publish.store import Store, parallel
+from apex_wheels.publish.store import Store, parallel, parse_record
 from apex_wheels.records.facts import Fact
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.model import Stored
@@ -70,8 +69,5 @@ class FactLog:
         return dict(zip(numbers, parallel(self._read, numbers), strict=True))
 
     def _read(self, number: int) -> Change | None:
-        content, _ = self.store.read(self.key(number)) or (b"", "")
-        try:
-            return Change.parse(json.loads(content), f"{self.store.location}/{self.key(number)}")
-        except (ValueError, UsageError):
-            return None
+        key = self.key(number)
+        return parse_record(Change, self.store.content(key), f"{self.store.location}/{key}")

@@ -20,11 +20,17 @@ def platform_and_torch(version: str, torch: str) -> tuple[Version, Version]:
 
 def identify(filename: str) -> tuple[str, str] | None:
     """The project and version of a wheel or an sdist. None for any other file."""
+    parse = parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename
     try:
-        parts = parse_wheel_filename(filename) if filename.endswith(".whl") else parse_sdist_filename(filename)
+        project, version = parse(filename)[:2]
     except ValueError:
         return None
-    return (parts[0], str(parts[1])) if is_project(parts[0]) and "/" not in filename else None
+    return (project, str(version)) if is_project(project) and "/" not in filename else None
+
+
+def project_of(filename: str) -> str | None:
+    identity = identify(filename)
+    return identity[0] if identity else None
 
 
 def is_project(name: str) -> bool:

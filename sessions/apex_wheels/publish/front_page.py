@@ -12,7 +12,8 @@ import jinja2
 from apex_wheels.publish import pages
 from apex_wheels.publish.catalog import Catalog
 from apex_wheels.publish.destination import Destination
-from apex_wheels.publish.index import DamagedCatalog, Index, index_folder, indexes_in
+from apex_wheels.publish.fact_log import DamagedCatalog
+from apex_wheels.publish.index import FamilyIndex, index_folder, indexes_in
 from apex_wheels.publish.lines import ALL, PIP, UV
 from apex_wheels.publish.overview import FamilyView, project_order
 from apex_wheels.publish.requirements import requirements_files
@@ -27,21 +28,23 @@ SPARE_NAME = "apex-wheels.html"
 def front_keys(store: Store) -> list[str]:
     """The root's page, unless somebody else has one there."""
     keys = store.page_keys("")
-    taken = any(found and found[0] and not pages.is_ours(found[0]) for found in parallel(store.read, keys))
+    taken = any(page and not pages.is_ours(page) for page in parallel(store.content, keys))
     return [SPARE_NAME] if taken else keys
 
 
 def write_front_page(destination: Destination, store: Store) -> None:
     """The requirements files go first, since the page names them."""
-    if shared := list(render_requirements(destination, store)):
-        store.rewrite(shared, lambda: defaultdict(bytes, render_requirements(destination, store)))
+    requirements_keys = list(render_requirements(destination, store))
+    if requirements_keys:
+        store.rewrite(requirements_keys, lambda: defaultdict(bytes, render_requirements(destination, store)))
     keys = front_keys(store)
     store.rewrite(keys, lambda: dict.fromkeys(keys, render_front_page(destination, store)))
 
 
 def render_requirements(destination: Destination, store: Store) -> dict[str, bytes]:
     """By key."""
-    base_url, files = destination.base_url(store), {}
+    base_url = destination.base_url(store)
+    files = {}
     for family, released, staged in _catalogs(store):
         for staging, catalogs in ((False, [released]), (True, [released, staged])):
             stock = Stock.of(base_url, family, *(catalog.files for catalog in catalogs))
@@ -81,7 +84,7 @@ def _family_order(family: str) -> tuple[int, str]:
     return len(family.partition("-")[0]), family
 
 
-def _readable_catalog(index: Index) -> Catalog:
+def _readable_catalog(index: FamilyIndex) -> Catalog:
     try:
         return index.catalog()
     except DamagedCatalog as error:

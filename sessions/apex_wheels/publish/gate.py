@@ -1,4 +1,4 @@
-"""Which results may be published. What became of each is `Result`'s to say."""
+"""Which results may be published, judged by their folders alone. `admission` adds what the index knows."""
 
 import contextlib
 from collections import defaultdict
@@ -57,13 +57,7 @@ class Candidate:
 
     @property
     def wheel(self) -> LocalFile:
-        assert self.entry.sha256
-        return LocalFile(self.folder / self.entry.name, self.entry.sha256)
-
-    @property
-    def torch(self) -> RequiredTorch:
-        assert self.entry.origin
-        return self.entry.origin.torch
+        return LocalFile(self.folder / self.entry.name, self.entry.our_sha256)
 
     def with_torch(self, torch: RequiredTorch) -> "Candidate":
         return replace(self, entry=self.entry.with_torch(torch))
@@ -83,27 +77,32 @@ def judge(workspace: Workspace, selection: Selection, policy: Policy, lock: Lock
     """With a lock, each of its cells must be there. Without one, what was never built here is not missed."""
     found = read_results(workspace, lock, selection.includes, only_attempted=True)
     results = [result for result in found if lock or result.exists]
-    verdicts = [_verdict(result, policy) for result in results]
     refusals = [] if lock else _unmatched(results, selection)
-    candidates: dict[tuple[str, str], Candidate] = {}
-    for verdict in verdicts:
-        if isinstance(verdict, Refusal):
-            refusals.append(verdict)
+    candidates: dict[tuple[str, str], Candidate] = {}  # by family and file name
+    for result in results:
+        judged = _judge_result(result, policy)
+        if isinstance(judged, Refusal):
+            refusals.append(judged)
             continue
-        first = candidates.setdefault((verdict.manifest.gfx, verdict.entry.name), verdict).entry
-        if (first.cell, first.sha256) != (verdict.entry.cell, verdict.entry.sha256):  # else its folder is a copy
-            refusals.append(verdict.refused(taken(first.name)))
+        first = candidates.setdefault((judged.manifest.gfx, judged.entry.name), judged).entry
+        is_same_wheel = first.cell == judged.entry.cell and first.sha256 == judged.entry.sha256
+        if not is_same_wheel:
+            refusals.append(judged.refused(name_is_taken(first.name)))
     waiting = held_back(list(candidates.values()), refusals)
+    admitted = [candidate for candidate in candidates.values() if candidate.entry.name not in waiting]
+    return Judged(admitted, [*refusals, *waiting.values()], _failures_by_family(results))
+
+
+def _failures_by_family(results: Sequence[Result]) -> dict[str, list[Fact]]:
     failures: dict[str, list[Fact]] = defaultdict(list)
     for result in results:
         with contextlib.suppress(UsageError):  # a damaged record has refused its wheel already
             for failure in Verdicts(result.folder).failures():
                 failures[result.cell.gfx].append(failure)
-    admitted = [candidate for candidate in candidates.values() if candidate.entry.name not in waiting]
-    return Judged(admitted, [*refusals, *waiting.values()], dict(failures))
+    return dict(failures)
 
 
-def taken(name: str) -> str:
+def name_is_taken(name: str) -> str:
     return (
         f"the name {name} is taken by another wheel. Published files never change. "
         "Raise build.revision to give a rebuild a new name."
@@ -112,14 +111,16 @@ def taken(name: str) -> str:
 
 def held_back(candidates: Sequence[Candidate], refusals: Sequence[Refusal]) -> dict[str, Refusal]:
     """By the wheel's name: those that need a refused project of their run, directly or through another."""
+    if not refusals:
+        return {}
     refused = {(refusal.cell, refusal.project) for refusal in refusals}
     waiting: dict[str, Refusal] = {}
-    for candidate in candidates if refused else ():
+    for candidate in candidates:
         needed = projects_needed(candidate.manifest, candidate.metadata)
         if missing := [name for name in needed if (candidate.manifest.cell, name) in refused]:
             waiting[candidate.entry.name] = candidate.refused(f"it needs {', '.join(missing)}, which was refused")
     others = [candidate for candidate in candidates if candidate.entry.name not in waiting]
-    return waiting | held_back(others, list(waiting.values())) if waiting else {}
+    return waiting | held_back(others, list(waiting.values()))
 
 
 def _unmatched(results: Sequence[Result], selection: Selection) -> list[Refusal]:
@@ -138,7 +139,7 @@ def _unmatched(results: Sequence[Result], selection: Selection) -> list[Refusal]
     ]
 
 
-def _verdict(result: Result, policy: Policy) -> Candidate | Refusal:
+def _judge_result(result: Result, policy: Policy) -> Candidate | Refusal:
     cell, project, manifest = result.cell.name, result.project.name, result.manifest
     if manifest:
         result = result.asked_for(todays_checks(policy.config, manifest))
@@ -151,7 +152,8 @@ def _verdict(result: Result, policy: Policy) -> Candidate | Refusal:
     try:
         if result.wheel.stat().st_size > MAX_FILE_BYTES:
             raise Refused(f"{result.wheel.name} is larger than the limit of 5 GiB")
-        if policy.pinned_only and (objection := source_objection(manifest)):
+        objection = source_objection(manifest) if policy.pinned_only else None
+        if objection:
             raise Refused(objection)
         excuse = "" if result.outcome == "passed" else _excuse(manifest, result.detail, policy)
         metadata = read_metadata(result.wheel, result.wheel.name)
@@ -179,8 +181,10 @@ def _excuse(manifest: Manifest, why_untested: str, policy: Policy) -> str:
     if family.must_be_tested:
         if policy.staging:
             return NOT_RUN
-        way = f"--allow-untested is not for {manifest.gfx}, which has a runner" if policy.allow_untested else ""
-        way = way or "Run `invoke smoke` on its GPU, or publish with --staging"
+        if policy.allow_untested:
+            way = f"--allow-untested is not for {manifest.gfx}, which has a runner"
+        else:
+            way = "Run `invoke smoke` on its GPU, or publish with --staging"
         raise Refused(f"not tested: {why_untested.rstrip('.')}. {way}.")
     excuse = f"{manifest.gfx} has no GPU runner" if family.test else f"tests are turned off for {manifest.gfx}"
     if policy.staging or policy.allow_untested:

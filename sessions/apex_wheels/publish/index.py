@@ -2,17 +2,17 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
+from apex_wheels.plan.config import known
+from apex_wheels.plan.matrix import split_commas
 from apex_wheels.publish import pages
 from apex_wheels.publish.catalog import CATALOG_NAME, Catalog
 from apex_wheels.publish.fact_log import Change, DamagedCatalog, FactLog
 from apex_wheels.publish.store import Store, contending, parallel
 from apex_wheels.system.errors import UsageError
-
-__all__ = ["RELEASED", "STAGING", "DamagedCatalog", "Index", "index_folder", "indexes_in"]
 
 RELEASED, STAGING = "v2", "v2-staging"
 
@@ -21,8 +21,12 @@ def index_folder(family: str, staging: bool) -> str:
     return f"{STAGING if staging else RELEASED}/{family}/"
 
 
+def index_url(base_url: str, family: str, staging: bool) -> str:
+    return base_url + quote(index_folder(family, staging))
+
+
 @dataclass(frozen=True)
-class Index:
+class FamilyIndex:
     store: Store
     family: str
     staging: bool
@@ -33,11 +37,11 @@ class Index:
         return index_folder(self.family, self.staging)
 
     def url(self, base: str) -> str:
-        return base + quote(self.folder)
+        return index_url(base, self.family, self.staging)
 
     @property
-    def twin(self) -> "Index":
-        """The family's other index."""
+    def counterpart(self) -> "FamilyIndex":
+        """The family's other index: staging for the released one, and the reverse."""
         return replace(self, staging=not self.staging)
 
     @property
@@ -48,17 +52,17 @@ class Index:
         """As it is stored, and so as users see it."""
         return self._read()[0]
 
-    def known(self) -> Catalog:
+    def known_catalog(self) -> Catalog:
         """With all that the log has recorded since. Decisions are taken from this."""
         return self._caught_up(self.catalog())
 
     def record(self, decide: Callable[[Catalog, int], Change]) -> None:
         """Add to the log. `decide` gets all that is known and its number, again whenever another writer comes first."""
         for _ in contending(self.log.folder):
-            # If the end of the log is lost, the twin would pass over a number that it has already seen.
-            seen_by_twin = replace(self.twin, forgiving=True).catalog().logged
-            catalog = self.known()
-            number = max(catalog.logged or 0, seen_by_twin or 0) + 1
+            # If the end of the log is lost, the other index would pass over a number that it has already seen.
+            seen_by_other = replace(self.counterpart, forgiving=True).catalog().logged
+            catalog = self.known_catalog()
+            number = max(catalog.logged or 0, seen_by_other or 0) + 1
             change = decide(catalog, number)
             if change.is_empty or self.log.append(number, change):
                 return
@@ -70,7 +74,7 @@ class Index:
             after = edit(self._caught_up(before))
             if after == before:
                 return before
-            after = after.succeeding(before)
+            after = after.numbered_after(before)
             if self.store.put(self.folder + CATALOG_NAME, after.to_bytes(), tag):
                 return after
         raise AssertionError
@@ -113,20 +117,22 @@ class Index:
         changes = self.log.since(last)
         if changes:
             facts = [fact for change in changes.values() for fact in change.facts]
-            entries = [each for change in changes.values() if change.staging == self.staging for each in change.entries]
-            catalog = catalog.knowing(self.staging, facts, entries)
+            own_changes = [change for change in changes.values() if change.staging == self.staging]
+            entries = [entry for change in own_changes for entry in change.entries]
+            catalog = catalog.with_facts(self.staging, facts, entries)
         return catalog.changed(logged=max(changes, default=last))
 
     def _read(self) -> tuple[Catalog, str | None]:
         found = self.store.read(self.folder + CATALOG_NAME)
         if not found:
             return Catalog(), None
+        content, tag = found
         where = f"{self.store.location}/{self.folder}{CATALOG_NAME}"
         try:
-            return _parsed(found[0], where, self.staging), found[1]
+            return _parsed(content, where, self.staging), tag
         except (ValueError, UsageError):
             if self.forgiving:
-                return Catalog(), found[1]
+                return Catalog(), tag
             raise DamagedCatalog(where) from None
 
 
@@ -138,14 +144,28 @@ def _parsed(content: bytes, where: str, staging: bool) -> Catalog:
         return catalog
     # A catalog of the first format does not say which of the two indexes it belongs to.
     facts = [fact.placed(staging) for about in catalog.facts.values() for fact in about]
-    return catalog.changed(facts={}).knowing(staging, facts)
+    return catalog.changed(facts={}).with_facts(staging, facts)
 
 
-def indexes_in(store: Store, kinds: Iterable[bool] = (False, True)) -> list[Index]:
+def indexes_in(store: Store, kinds: Iterable[bool] = (False, True)) -> list[FamilyIndex]:
     """The indexes that exist: released (False), staging (True) or both."""
 
-    def of_kind(staging: bool) -> list[Index]:
+    def of_kind(staging: bool) -> list[FamilyIndex]:
         families = store.listing(f"{STAGING if staging else RELEASED}/").folders
-        return [Index(store, family, staging) for family in sorted(families)]
+        return [FamilyIndex(store, family, staging) for family in sorted(families)]
 
     return [index for found in parallel(of_kind, kinds) for index in found]
+
+
+def select_indexes(store: Store, staging_only: bool, gfx: Sequence[str]) -> list[FamilyIndex]:
+    """Those that `--staging` and `--gfx` name. The store may have a family that the settings no longer do."""
+    found = indexes_in(store, (True,) if staging_only else (False, True))
+    if not found:
+        kind = "staging index" if staging_only else "index"
+        raise UsageError(f"There is no {kind} at {store.location}.", "Check the channel and --to.")
+    words = split_commas(gfx)
+    if not gfx or "all" in map(str.lower, words):
+        return found
+    published = [index.family for index in found]
+    families = {known(word, published, "published family") for word in words or [""]}
+    return [index for index in found if index.family in families]

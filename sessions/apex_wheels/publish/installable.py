@@ -1,6 +1,5 @@
 """Whether an anonymous user can still install each wheel that an index offers. It downloads none of them."""
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -9,14 +8,14 @@ from packaging.version import Version
 from apex_wheels.plan.packages import applying, requirements_in
 from apex_wheels.publish.catalog import Entry
 from apex_wheels.publish.destination import Destination
-from apex_wheels.publish.download import NotServed, Reply, opened
-from apex_wheels.publish.index import Index
+from apex_wheels.publish.download import NotServed, Reply, probe
+from apex_wheels.publish.index import FamilyIndex
 from apex_wheels.publish.readback import is_private
 from apex_wheels.publish.required_torch import PinnedFile, RequiredTorch
-from apex_wheels.publish.store import parallel
+from apex_wheels.publish.store import parallel, parse_record
 from apex_wheels.publish.torch_files import TorchFiles
 from apex_wheels.records.manifest import Manifest
-from apex_wheels.system.errors import ApexWheelsError, NotReady, StageFailed, UpstreamError, UsageError
+from apex_wheels.system.errors import ApexWheelsError, NotReady, StageFailed, UpstreamError
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.uv import UvPip
 
@@ -27,7 +26,7 @@ _REBUILD = (
 
 
 class InstallCheck:
-    def __init__(self, destination: Destination, index: Index, torch_files: TorchFiles) -> None:
+    def __init__(self, destination: Destination, index: FamilyIndex, torch_files: TorchFiles) -> None:
         self._index, self._timeout = index, destination.settings.timeout_seconds
         self._url = index.url(destination.base_url(index.store))
         self._private = is_private(destination, index)
@@ -50,32 +49,32 @@ class InstallCheck:
         return ((entry, error) for entry, error in zip(offered, parallel(attempt, offered), strict=True) if error)
 
     def _check(self, entry: Entry) -> None:
-        assert entry.origin
         self._open(entry.file)
         torch = self._located(entry)
         # Where a server cannot send part of a file, uv would read all of torch to learn what it requires.
-        in_parts = [self._open(file) for file in torch.files or ()]
+        served_in_parts = [self._open(file) for file in torch.files or ()]
         named = {file.project for file in torch.files or ()} | self._ours
         if torch.preinstalled or Version(torch.version).local:  # then no default index is meant to have it
             named.add("torch")
-        metadata, _ = self._index.store.read(f"{self._index.folder}{entry.name}.metadata") or (b"", "")
-        python = entry.origin.python
+        metadata = self._index.store.content(f"{self._index.folder}{entry.name}.metadata")
+        python = entry.cell.python
         lines = applying(requirements_in(metadata, entry.name), python, but=named)
-        if all(in_parts):
+        if all(served_in_parts):
             lines += [f"{torch.with_extras(file.project)} @ {file.address(self._url)}" for file in torch.files or ()]
         if lines:
             self._memo((python, *lines), lambda: _resolve(lines, python, self._timeout))
 
     def _located(self, entry: Entry) -> RequiredTorch:
-        assert entry.origin
-        torch = entry.origin.torch
-        record = torch.unlocated and self._index.store.read(self._index.folder + entry.record("manifest"))
-        if not record:
-            return torch
-        try:
-            manifest = Manifest.parse(json.loads(record[0]), entry.record("manifest"))
-        except (ValueError, UsageError):
-            raise StageFailed("its manifest is damaged", "delete that, and publish its result folder again") from None
+        """The wheel's torch. If the entry lacks the addresses of its files, the published manifest leads to them."""
+        if not entry.torch.unlocated:
+            return entry.torch
+        path = entry.record("manifest")
+        found = self._index.store.read(self._index.folder + path)
+        if not found:
+            return entry.torch
+        manifest = parse_record(Manifest, found[0], path)
+        if not manifest:
+            raise StageFailed("its manifest is damaged", "delete that, and publish its result folder again")
         try:
             self.located[entry.name] = self._torch_files.locate(manifest)
         except NotReady as error:
@@ -92,8 +91,7 @@ class InstallCheck:
 
         def first_byte(url: str) -> Reply:
             try:
-                with opened(url, self._timeout, first_byte=True) as reply:
-                    return reply
+                return probe(url, self._timeout)
             except NotServed as error:
                 if file.is_upstream and error.absent:
                     raise StageFailed(f"it needs {file.project} {file.version}, and {error.cause}", _REBUILD) from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from apex_wheels.publish import first_format
 from apex_wheels.publish.catalog import CATALOG_NAME, RECORDS, Catalog
-from apex_wheels.publish.index import Index
+from apex_wheels.publish.index import FamilyIndex
 from apex_wheels.publish.inventory import Inventory
 from apex_wheels.publish.store import parallel
 from apex_wheels.records.manifest import Manifest
@@ -33,19 +33,22 @@ class Leak:
     public_form: bytes | None = None  # of a record. The catalog and the pages are simply written again
 
 
-def suspects(seen: Inventory) -> set[str]:
+def suspects(inventory: Inventory) -> set[str]:
     """The texts of the catalog that no page should hold."""
-    return free_texts(seen.index) | _private_addresses(seen)
+    return free_texts(inventory.index) | _private_addresses(inventory)
 
 
-def find(seen: Inventory) -> Iterator[Leak]:
-    index, texts, addresses = seen.index, suspects(seen), _private_addresses(seen)
+def find(inventory: Inventory) -> Iterator[Leak]:
+    index = inventory.index
+    texts = suspects(inventory)
+    addresses = _private_addresses(inventory)
     records = [RECORDS + name for name in sorted(index.store.listing(index.folder + RECORDS).files)]
-    metadata = sorted(path for path in seen.files if path.endswith(".metadata"))
-    pages = [key.removeprefix(index.folder) for name in (*sorted(seen.kept_pages), None) for key in index.keys_of(name)]
+    metadata = sorted(path for path in inventory.files if path.endswith(".metadata"))
+    projects = [*sorted(inventory.existing_pages), None]
+    pages = [key.removeprefix(index.folder) for project in projects for key in index.keys_of(project)]
 
     def examine(path: str) -> Leak | None:
-        content, _ = index.store.read(index.folder + path) or (b"", "")
+        content = index.store.content(index.folder + path)
         if path.startswith(RECORDS):
             return _in_record(path, content)
         if path.endswith(".metadata"):
@@ -74,11 +77,11 @@ def is_in_metadata(metadata: bytes) -> bool:
     return holds_one(headers)
 
 
-def free_texts(index: Index) -> set[str]:
+def free_texts(index: FamilyIndex) -> set[str]:
     catalog = index.catalog()
     if catalog.logged is not None or not catalog.revision:
         return set()
-    content, _ = index.store.read(index.folder + CATALOG_NAME) or (b"", "")
+    content = index.store.content(index.folder + CATALOG_NAME)
     return first_format.free_texts(json.loads(content))
 
 
@@ -87,9 +90,9 @@ def without_logins(catalog: Catalog) -> Catalog:
     return catalog if redact(text) == text else Catalog.model_validate_json(redact(text))
 
 
-def _private_addresses(seen: Inventory) -> set[str]:
-    torches = {entry.origin.torch for entry in seen.catalog.files if entry.origin and not entry.origin.torch.vetted}
-    private = [torch for torch in torches if not seen.torch_files.may_name(torch)]
+def _private_addresses(inventory: Inventory) -> set[str]:
+    torches = {entry.torch for entry in inventory.catalog.ours() if not entry.torch.vetted}
+    private = [torch for torch in torches if not inventory.torch_files.may_name(torch)]
     upstream = {file.url for torch in private for file in torch.all_files if file.is_upstream}
     return upstream | {torch.index for torch in private if torch.index}
 
@@ -112,6 +115,8 @@ def _in_record(path: str, content: bytes) -> Leak | None:
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for child in (*value, *value.values()) if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings([*value, *value.values()])
+    elif isinstance(value, list):
+        for child in value:
             yield from _strings(child)

@@ -6,14 +6,12 @@ the user's default index.
 
 import json
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from urllib.parse import quote
 
 from apex_wheels.publish.catalog import Entry, Origin
 from apex_wheels.publish.pages import labels
 from apex_wheels.publish.required_torch import PinnedFile, RequiredTorch
-from apex_wheels.records.cell import branch_label
 
 PIP, UV = ("pip", "install"), ("uv", "pip", "install")
 ALL = "all"  # in place of a project's name
@@ -31,8 +29,7 @@ class Offer:
 
     @property
     def origin(self) -> Origin:
-        assert self.entry.origin
-        return self.entry.origin
+        return self.entry.our_origin
 
 
 @dataclass(frozen=True)
@@ -117,23 +114,3 @@ class InstallLines:
     def _requirement(self, file: PinnedFile, named_by: Offer) -> str:
         fragment = f"#sha256={file.sha256}" if file.sha256 else ""
         return f"{named_by.origin.torch.with_extras(file.project)} @ {file.address(named_by.index_url)}{fragment}"
-
-
-def requirements_name(project: str, branch: str) -> str:
-    """The file of an index that holds for every Python of one torch branch. `project` may be `ALL`."""
-    return f"{project}-{branch_label(branch)}.txt"
-
-
-def shared_name(entry: Entry) -> str | None:
-    origin = entry.origin
-    return requirements_name(entry.project, origin.branch) if origin and not origin.torch.unlocated else None
-
-
-def shared_names(entries: Iterable[Entry]) -> set[str]:
-    """The requirements files that an index with these wheels has."""
-    pairs = {(entry.project, entry.origin.branch) for entry in entries if entry.origin and shared_name(entry)}
-    return {requirements_name(name, branch) for project, branch in pairs for name in (project, ALL)}
-
-
-def shared_command(installer: Sequence[str], index_url: str, name: str) -> str:
-    return shlex.join([*installer, "-r", index_url + quote(name)])

@@ -8,9 +8,9 @@ from urllib.parse import quote
 from apex_wheels.projects import project_named
 from apex_wheels.publish.catalog import Entry
 from apex_wheels.publish.file_names import parse_version
-from apex_wheels.publish.index import index_folder
-from apex_wheels.publish.lines import ALL, PIP, UV, InstallLines, Offer, requirements_name, shared_command
-from apex_wheels.publish.requirements import sets_in_file
+from apex_wheels.publish.index import index_folder, index_url
+from apex_wheels.publish.lines import ALL, PIP, UV, InstallLines, Offer
+from apex_wheels.publish.requirements import requirements_name, sets_in_file, shared_command
 from apex_wheels.publish.sets import Stock
 from apex_wheels.records.settings import NIGHTLY
 from apex_wheels.system.versions import major_minor
@@ -52,7 +52,9 @@ class WheelView:
             return _UNUSABLE
         if verdict.outcome != "passed":
             return _UNTESTED
-        return _TESTED if verdict.is_plain_pass else _KNOWN_FAULTS if verdict.known_faults else _ONLY_LOADED
+        if verdict.is_plain_pass:
+            return _TESTED
+        return _KNOWN_FAULTS if verdict.known_faults else _ONLY_LOADED
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,8 @@ class FamilyView:
             )
             for project, by_python in offers.items()
         }
-        file, stock = self._file(ALL, branch), self._stocks[not self._stocks[False].projects(branch)]
+        file = self._file(ALL, branch)
+        stock = self._stocks[self._is_only_staged(ALL, branch)]
         disagreement = stock.newest_torches(branch) if not file and stock.projects(branch) else ""
         return Row(branch, pythons, cells, file, disagreement)
 
@@ -148,8 +151,10 @@ class FamilyView:
         shown: dict[str, Offer] = {}
         for staging, candidates in ((False, released), (True, staged)):
             current = self._stocks[staging].newest_set([first.entry.project], first.origin.branch, first.origin.python)
-            for offer in [*(current or [])[:1], *candidates[:1]]:
-                if not (offer.staging and released and _age(offer) <= _age(released[0])):
+            taken = current[:1] if current else []
+            for offer in [*taken, *candidates[:1]]:
+                is_outdated = offer.staging and released and _age(offer) <= _age(released[0])
+                if not is_outdated:
                     shown.setdefault(offer.entry.name, offer)
         return [self._view(offer) for offer in shown.values()]
 
@@ -160,18 +165,23 @@ class FamilyView:
         lines = stock.lines(entry) if has_line and not lacking else None
         return WheelView(offer, quote(index_folder(self.name, offer.staging)), lines, lacking)
 
+    def _is_only_staged(self, project: str, branch: str) -> bool:
+        released = self._stocks[False].projects(branch)
+        return not released if project == ALL else project not in released
+
     def _file(self, project: str, branch: str) -> FileView | None:
         """The released index's, or that of staging if nothing of it is released."""
-        released = self._stocks[False].projects(branch)
-        staging = not released if project == ALL else project not in released
+        staging = self._is_only_staged(project, branch)
         stock = self._stocks[staging]
         sets = sets_in_file(stock, project, branch)
         if not sets:
             return None
-        url, name = self._base_url + quote(index_folder(self.name, staging)), requirements_name(project, branch)
-        projects = sorted({wheel.entry.project for wheels in sets.values() for wheel in wheels}, key=project_order)
+        url = index_url(self._base_url, self.name, staging)
+        name = requirements_name(project, branch)
+        offers = [offer for wheels in sets.values() for offer in wheels]
+        projects = sorted({offer.entry.project for offer in offers}, key=project_order)
         remarks = [text for wheels in sets.values() for text in (stock.compromise(wheels), InstallLines(wheels).note)]
-        doubtful = {w.entry.project for wheels in sets.values() for w in wheels if not w.origin.verdict.is_plain_pass}
+        doubtful = {offer.entry.project for offer in offers if not offer.origin.verdict.is_plain_pass}
         if doubtful and project == ALL:
             remarks.append(f"Before you rely on {', '.join(sorted(doubtful))}, see what the table says.")
         return FileView(

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from packaging.utils import canonicalize_name
@@ -20,14 +19,11 @@ from apex_wheels.publish.index import RELEASED, STAGING, index_folder
 from apex_wheels.publish.lines import Offer
 from apex_wheels.publish.pages import is_ours, parse_links
 from apex_wheels.publish.sets import Stock
-from apex_wheels.publish.store import parallel
+from apex_wheels.publish.store import Record, Store, parallel
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.system.errors import UsageError
-from apex_wheels.system.model import Stored
-
-Record = TypeVar("Record", bound=Stored)
 
 
 class Published:
@@ -50,7 +46,7 @@ class Published:
             yield cls.at(url, destination.settings.timeout_seconds)
         else:
             with destination.open() as store:
-                yield cls(store.url(), lambda key: found[0] if (found := store.read(key)) else None)
+                yield cls(store.url(), functools.partial(_read, store))
 
     def owner(self) -> str:
         """The name of the channel."""
@@ -62,7 +58,8 @@ class Published:
 
     def families(self) -> list[str]:
         """Those that the front page links, as a static host lists no folder."""
-        page = next((page for key in ("index.html", SPARE_NAME) if is_ours(page := self.read(key) or b"")), b"")
+        pages = (self.read(key) or b"" for key in ("index.html", SPARE_NAME))
+        page = next(filter(is_ours, pages), b"")
         paths = (unquote(link.address).split("/") for link in parse_links(page))
         return sorted({path[1] for path in paths if path[0] in (RELEASED, STAGING)})
 
@@ -116,6 +113,11 @@ class Published:
 def _uploaded(offer: Offer) -> datetime:
     assert offer.entry.uploaded
     return offer.entry.uploaded
+
+
+def _read(store: Store, key: str) -> bytes | None:
+    found = store.read(key)
+    return found[0] if found else None
 
 
 def _download(base_url: str, timeout: int, key: str) -> bytes | None:

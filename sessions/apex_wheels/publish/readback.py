@@ -9,8 +9,8 @@ from urllib.parse import urljoin
 from apex_wheels.publish import pages
 from apex_wheels.publish.catalog import Entry
 from apex_wheels.publish.destination import Destination
-from apex_wheels.publish.download import NotServed, opened
-from apex_wheels.publish.index import Index
+from apex_wheels.publish.download import NotServed, opened, probe
+from apex_wheels.publish.index import FamilyIndex
 from apex_wheels.publish.store import parallel
 from apex_wheels.system.errors import StageFailed, UpstreamError
 
@@ -19,31 +19,32 @@ logger = logging.getLogger(__name__)
 PAUSES = (1, 2, 4)  # for a cache in front of the bucket to catch up
 
 
-def read_back(destination: Destination, index: Index, entries: Sequence[Entry]) -> None:
+def read_back(destination: Destination, index: FamilyIndex, entries: Sequence[Entry]) -> None:
     url = index.url(destination.base_url(index.store))
-    for pause in (*(PAUSES if destination.on_s3 or destination.address(index.store) else ()), None):
+    may_be_cached = destination.on_s3 or destination.address(index.store)
+    pauses = list(PAUSES) if may_be_cached else []
+    while True:
         try:
             if is_private(destination, index):
-                if not (problem := _check_privately(index, entries)):
-                    return
-                break
-            for project in sorted({entry.project for entry in entries}):
-                wanted = [entry for entry in entries if entry.project == project]
-                _check_project(f"{url}{project}/", wanted, destination.settings.timeout_seconds)
-            return
+                problem = _check_privately(index, entries)
+            else:
+                _check_publicly(url, entries, destination.settings.timeout_seconds)
+                problem = ""
+            break
         except UpstreamError as error:
             problem = error.cause
-            if pause:
-                time.sleep(pause)
-    region = " A bucket answers 301 or 400 at another region's address: set AWS_REGION to its own."
-    raise StageFailed(
-        f"The files are published, but a client does not get them: {problem}",
-        f"Check what serves {url}, and run `invoke verify-index --{destination.channel}`."
-        + (region if destination.on_s3 and problem.endswith((" 301", " 400")) else ""),
-    )
+            if not pauses:
+                break
+            time.sleep(pauses.pop(0))
+    if not problem:
+        return
+    hint = f"Check what serves {url}, and run `invoke verify-index --{destination.channel}`."
+    if destination.on_s3 and problem.endswith((" 301", " 400")):
+        hint += " A bucket answers 301 or 400 at another region's address: set AWS_REGION to its own."
+    raise StageFailed(f"The files are published, but a client does not get them: {problem}", hint)
 
 
-def is_private(destination: Destination, index: Index) -> bool:
+def is_private(destination: Destination, index: FamilyIndex) -> bool:
     """A bucket may refuse strangers as long as no address is promised to them. No other answer is an excuse."""
     if not destination.on_s3 or destination.address(index.store):
         return False
@@ -59,6 +60,12 @@ def is_private(destination: Destination, index: Index) -> bool:
                 destination.channel,
             )
         return error.closed
+
+
+def _check_publicly(index_url: str, entries: Sequence[Entry], timeout: int) -> None:
+    for project in sorted({entry.project for entry in entries}):
+        wanted = [entry for entry in entries if entry.project == project]
+        _check_project(f"{index_url}{project}/", wanted, timeout)
 
 
 def _check_project(url: str, entries: Sequence[Entry], timeout: int) -> None:
@@ -86,14 +93,14 @@ def _check_project(url: str, entries: Sequence[Entry], timeout: int) -> None:
 
     parallel(check, entries)
     for file in {file for entry in entries for file in entry.copies}:  # too large to download again
-        with opened(file.address(urljoin(url, "..")), timeout, first_byte=True):
-            pass
+        probe(file.address(urljoin(url, "..")), timeout)
 
 
-def _check_privately(index: Index, entries: Sequence[Entry]) -> str:
+def _check_privately(index: FamilyIndex, entries: Sequence[Entry]) -> str:
+    """Reads with the publisher's credentials, and says what is wrong. Empty if nothing is."""
     listed = set()
     for project in {entry.project for entry in entries}:
-        page, _ = index.store.read(index.keys_of(project)[0]) or (b"", "")
+        page = index.store.content(index.keys_of(project)[0])
         listed |= {(link.name, link.sha256) for link in pages.parse_links(page)}
     measured = parallel(lambda entry: index.store.measure(index.folder + entry.name), entries)
     return "; ".join(

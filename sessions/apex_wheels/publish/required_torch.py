@@ -47,7 +47,8 @@ class PinnedFile(Model):
 
     @property
     def _identity(self) -> tuple[str, str]:
-        if not (identity := identify(self.name)):
+        identity = identify(self.name)
+        if not identity:
             raise Refused(f"The catalog names {self.url}, which is neither a wheel nor an sdist.")
         return identity
 
@@ -68,8 +69,9 @@ class RequiredTorch(Model):
     def of(cls, manifest: Manifest) -> "RequiredTorch":
         packages = manifest.lock.packages_of(manifest.matrix_cell)
         version = manifest.versions.torch if manifest.versions else packages.torch
-        if own := manifest.wheel if project_named(manifest.project).provides_torch else manifest.torch_wheel:
-            version = own.version
+        own_torch = manifest.wheel if project_named(manifest.project).provides_torch else manifest.torch_wheel
+        if own_torch:
+            version = own_torch.version
         source = locked_source(packages)
         return cls(
             version=version,

@@ -26,11 +26,12 @@ def as_shown(entries: Sequence[Entry]) -> list[tuple[Entry, str | None]]:
     portable = defaultdict(list)
     for entry in best_of_stack.values():
         if entry.name.endswith("-none-any.whl") or "-abi3-" in entry.name:
-            portable[entry.cell[:2], entry.stack].append(entry)
+            portable[entry.project, entry.cell.branch, entry.stack].append(entry)
 
     def later_stand_ins(entry: Entry) -> list[Entry]:
-        others = portable.get((entry.cell[:2], entry.stack), ())
-        return [other for other in others if _turn(other) > _turn(entry) and _fits(other, entry.cell[2])]
+        others = portable.get((entry.project, entry.cell.branch, entry.stack), ())
+        later = [other for other in others if other.our_origin.turn > entry.our_origin.turn]
+        return [other for other in later if _fits(other, entry.cell.python)]
 
     def mark(entry: Entry) -> str | None:
         if entry.yanked is not None or not entry.origin:
@@ -62,12 +63,8 @@ def taken_instead(entry: Entry, takeable: Sequence[Entry]) -> list[Entry]:
         return other.rank > entry.rank or (entry.rank.is_prerelease and not other.rank.is_prerelease)
 
     rivals = [other for other in takeable if other.project == entry.project and wins(other)]
-    fitting = [other for other in rivals if _fits(other, entry.cell[2])]
+    fitting = [other for other in rivals if _fits(other, entry.cell.python)]
     return sorted(fitting, key=lambda other: other.rank, reverse=True)
-
-
-def _turn(entry: Entry) -> int:
-    return entry.origin.turn if entry.origin else 0
 
 
 def _fits(entry: Entry, python: str) -> bool:

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from apex_wheels.publish import awscli
 from apex_wheels.publish.awscli import AwsError, Document
-from apex_wheels.publish.store import Content, Listed, Listing, LocalFile, Stat, Store, digest_of
+from apex_wheels.publish.store import Content, FolderListing, ListedFile, LocalFile, Stat, Store, digest_of
 from apex_wheels.system.errors import ApexWheelsError, StageFailed, UpstreamError, UsageError
 
 _ABSENT = {"NoSuchKey", "404", "NotFound"}
@@ -53,8 +53,10 @@ class S3Store(Store):
         url = urlsplit(str(signed["Url"]))._replace(query="")
         # AWS's tools find a bucket from any region's address. Installers get 301 or 400 there.
         host = _AWS_HOST.fullmatch(url.netloc)
-        if host and (region := (self._ask("head_bucket", unless=_DENIED) or {}).get("BucketRegion")):
-            url = url._replace(netloc=f"{host['service']}.{region}.{host['domain']}")
+        if host:
+            bucket = self._ask("head_bucket", unless=_DENIED) or {}
+            if region := bucket.get("BucketRegion"):
+                url = url._replace(netloc=f"{host['service']}.{region}.{host['domain']}")
         return url.geturl().removesuffix("x")
 
     def page_keys(self, folder: str) -> list[str]:
@@ -91,18 +93,18 @@ class S3Store(Store):
             body = content.path.absolute() if isinstance(content, LocalFile) else path
             return self._ask("put_object", body, _LOST_RACE, **parameters) is not None
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         prefix = self._prefix + folder
         pages = self._ask("list_objects_v2", Prefix=prefix, Delimiter="/") or {}
         files = {
-            item["Key"].removeprefix(prefix): Listed(
+            item["Key"].removeprefix(prefix): ListedFile(
                 item["Size"], item["ETag"].strip('"'), datetime.fromisoformat(str(item["LastModified"]))
             )
             for item in pages.get("Contents") or ()
             if item["Key"] != prefix
         }
         folders = {item["Prefix"].removeprefix(prefix).removesuffix("/") for item in pages.get("CommonPrefixes") or ()}
-        return Listing(files, folders - {""})
+        return FolderListing(files, folders - {""})
 
     def delete(self, key: str) -> None:
         self._ask("delete_object", Key=self._prefix + key)

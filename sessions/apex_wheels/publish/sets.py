@@ -6,14 +6,13 @@ The requirements files, the front page, `install` and `prune` all choose here.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from urllib.parse import quote
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 from apex_wheels.publish.catalog import Entry
 from apex_wheels.publish.file_names import parse_version
-from apex_wheels.publish.index import index_folder
+from apex_wheels.publish.index import index_url
 from apex_wheels.publish.lines import InstallLines, Offer
 from apex_wheels.system.versions import torch_age
 
@@ -49,12 +48,11 @@ class Stock:
     @classmethod
     def of(cls, base_url: str, family: str, released: Sequence[Entry], staged: Sequence[Entry] = ()) -> "Stock":
         """A staged wheel comes before a released one. So give `staged` only for users of staging."""
-        return cls(
-            Offer(entry, base_url + quote(index_folder(family, staging)), staging)
-            for staging, entries in ((False, released), (True, staged))
-            for entry in entries
-            if entry.origin
-        )
+        offers = []
+        for staging, entries in ((False, released), (True, staged)):
+            url = index_url(base_url, family, staging)
+            offers += [Offer(entry, url, staging) for entry in entries if entry.origin]
+        return cls(offers)
 
     @property
     def branches(self) -> set[str]:
@@ -74,7 +72,8 @@ class Stock:
 
     def newest_set(self, projects: Collection[str], branch: str, python: str) -> list[Offer] | None:
         """Each project's newest wheel. If those disagree about torch, the wheels of the newest torch that has all."""
-        shelves, newest = self._shelves.get((branch, python), {}), self._newest.get((branch, python), {})
+        shelves = self._shelves.get((branch, python), {})
+        newest = self._newest.get((branch, python), {})
         complete = [torch for torch, shelf in shelves.items() if all(name in shelf for name in projects)]
 
         def merit(torch: Version) -> tuple[bool, object]:
@@ -87,6 +86,17 @@ class Stock:
         """By Python, for those that have one."""
         sets = {python: self.newest_set(projects, branch, python) for python in self.pythons(branch)}
         return {python: wheels for python, wheels in sets.items() if wheels}
+
+    def in_use(self) -> set[str]:
+        """The names of the wheels that the requirements files lead to."""
+        names = set()
+        for branch in self.branches:
+            projects = self.projects(branch)
+            one_by_one = [[project] for project in projects]
+            for wanted in (projects, *one_by_one):
+                for wheels in self.newest_sets(wanted, branch).values():
+                    names |= {offer.entry.name for offer in wheels}
+        return names
 
     def compromise(self, wheels: Sequence[Offer]) -> str:
         origin = wheels[0].origin
@@ -110,11 +120,12 @@ class Stock:
         return self._fit(self._shelf_beside(offer), [offer.entry.project])
 
     def siblings_of(self, entry: Entry) -> list[Entry]:
-        return [offer.entry for offer in (self.set_around(self._offer_of(entry)) or [])[1:]]
+        wheels = self.set_around(self._by_name[entry.name]) or []
+        return [offer.entry for offer in wheels[1:]]
 
     def lacking(self, entry: Entry) -> list[str]:
         """What it needs of our projects and cannot get, for its Python and torch."""
-        offer = self._offer_of(entry)
+        offer = self._by_name[entry.name]
         if self.set_around(offer):
             return []
         shelf, needs = self._shelf_beside(offer), self.needs(offer)
@@ -123,7 +134,7 @@ class Stock:
 
     def lines(self, entry: Entry) -> InstallLines:
         """For a wheel that lacks nothing."""
-        wheels = self.set_around(self._offer_of(entry))
+        wheels = self.set_around(self._by_name[entry.name])
         assert wheels, f"{entry.name} lacks a sibling"
         return InstallLines(wheels)
 
@@ -137,9 +148,6 @@ class Stock:
         if offer.entry.project != "torch" and (names_own_torch or first_release):
             needs.append(_parse_requirement("torch"))
         return needs
-
-    def _offer_of(self, entry: Entry) -> Offer:
-        return self._by_name[entry.name]
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Offer]:
@@ -184,17 +192,6 @@ def compromise(wheels: Sequence[Offer], newest: Sequence[Offer]) -> str:
             f"The newest wheels of {names} are for another torch."
         )
     return f"The newest wheels of {names} are passed over, as their versions do not fit the others." if names else ""
-
-
-def in_use(entries: Sequence[Entry]) -> set[str]:
-    """The names of the wheels that an index's requirements files lead to."""
-    stock = Stock(Offer(entry, "") for entry in entries if entry.origin)
-    names = set()
-    for branch in stock.branches:
-        everything = stock.projects(branch)
-        for projects in (everything, *([name] for name in everything)):
-            names |= {offer.entry.name for wheels in stock.newest_sets(projects, branch).values() for offer in wheels}
-    return names
 
 
 def _torch_of(offer: Offer) -> Version:

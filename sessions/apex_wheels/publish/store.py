@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import hashlib
+import json
 import logging
 import random
 import time
@@ -13,7 +14,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
-from apex_wheels.system.errors import StageFailed
+from apex_wheels.system.errors import StageFailed, UsageError
+from apex_wheels.system.model import Stored
 from apex_wheels.system.process import check_interrupted
 from apex_wheels.system.workspace import sha256_of
 
@@ -25,6 +27,7 @@ MAX_FILE_BYTES = 5 * 2**30  # the most that S3 takes in one conditional request
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+Record = TypeVar("Record", bound=Stored)
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,15 @@ class Stat:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedFile:
     size: int
     stamp: str  # changes when the file is replaced
     modified: datetime
 
 
 @dataclass(frozen=True)
-class Listing:
-    files: dict[str, Listed] = field(default_factory=dict)
+class FolderListing:
+    files: dict[str, ListedFile] = field(default_factory=dict)
     folders: set[str] = field(default_factory=set)
 
 
@@ -86,11 +89,16 @@ class Store(abc.ABC):
         """Write all or nothing, if the key is free or has the tag `replacing`. Say whether it was written."""
 
     @abc.abstractmethod
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         """The names directly in a folder."""
 
     @abc.abstractmethod
     def delete(self, key: str) -> None: ...
+
+    def content(self, key: str) -> bytes:
+        """A small file, which is empty if it is not there."""
+        found = self.read(key)
+        return found[0] if found else b""
 
     def digest(self, key: str) -> str | None:
         """A file's SHA-256, downloaded only if the store does not know it."""
@@ -128,7 +136,8 @@ class Store(abc.ABC):
             stats = dict(zip(pending, parallel(self.stat, pending), strict=True))
             wanted = render()
             done = parallel(lambda job: self._update(*job), [(key, wanted[key], stats[key]) for key in pending])
-            if not (pending := [key for key, written in zip(pending, done, strict=True) if not written]):
+            pending = [key for key, written in zip(pending, done, strict=True) if not written]
+            if not pending:
                 return
 
     def _update(self, key: str, content: bytes, present: Stat | None) -> bool:
@@ -139,6 +148,14 @@ class Store(abc.ABC):
 
 def digest_of(content: Content) -> str:
     return content.sha256 if isinstance(content, LocalFile) else hashlib.sha256(content).hexdigest()
+
+
+def parse_record(kind: type[Record], content: bytes, where: str) -> Record | None:
+    """None if the record is damaged. One of a newer format is still an error."""
+    try:
+        return kind.parse(json.loads(content), where)
+    except (ValueError, UsageError):
+        return None
 
 
 def contending(what: str) -> Iterator[int]:

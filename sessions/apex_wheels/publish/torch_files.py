@@ -18,7 +18,7 @@ from apex_wheels.plan.config import Config
 from apex_wheels.plan.packages import best_file, only_from_torch_index
 from apex_wheels.plan.torch_sources.installing import pins_for, versions_in
 from apex_wheels.projects.pytorch.triton import TRITON
-from apex_wheels.publish.download import opened
+from apex_wheels.publish.download import opened, probe
 from apex_wheels.publish.file_names import identify
 from apex_wheels.publish.required_torch import COPIES, TO_ROOT, PinnedFile, RequiredTorch
 from apex_wheels.publish.store import MAX_FILE_BYTES, LocalFile, Store
@@ -48,7 +48,8 @@ class _Pin:
         return self.project.endswith("-devel")
 
     def at(self, url: str, sha256: str | None = None) -> PinnedFile:
-        link, locked = urlsplit(url), next(iter(self.hashes)) if len(self.hashes) == 1 else None
+        link = urlsplit(url)
+        locked = next(iter(self.hashes)) if len(self.hashes) == 1 else None
         url = link._replace(path=quote(unquote(link.path)), query="").geturl()  # S3 reads a bare `+` as a space
         return PinnedFile(url=url, sha256=sha256 or locked)
 
@@ -92,14 +93,9 @@ class TorchFiles:
 
     def confirm(self, torch: RequiredTorch) -> None:
         """Raises unless a stranger gets each file that lies upstream. An index may still list one that is gone."""
-
-        def first_byte(url: str) -> None:
-            with opened(url, self._patience, first_byte=True):
-                pass
-
         for file in torch.all_files:
             if file.is_upstream:
-                self._memo(("served", file.url), functools.partial(first_byte, file.url))
+                self._memo(("served", file.url), functools.partial(probe, file.url, self._patience))
 
     def copy(self, torch: RequiredTorch) -> RequiredTorch:
         """The same torch, once every file has a copy."""
@@ -123,11 +119,13 @@ class TorchFiles:
 
     def _find(self, index: str, pin: _Pin, python: str) -> PinnedFile:
         copies = self._memo(("copies", index), lambda: self._copies(index))
-        if found := best_file([file for file in copies.get(pin.project, ()) if file.version == pin.version], python):
+        copied = [file for file in copies.get(pin.project, ()) if file.version == pin.version]
+        if found := best_file(copied, python):
             return self._checked(found.url, pin)
         reader = self._memo(("index", index), lambda: SimpleIndex(self._with_login(index), self._patience))
         offered = [file for file in reader.files(pin.project) if file.version == pin.version]
-        if not (found := best_file(offered, python)):
+        found = best_file(offered, python)
+        if not found:
             raise NotReady(f"{index} no longer has {pin.project} {pin.version} for Python {python}.")
         if not pin.allows(found.sha256):
             raise NotReady(f"{found.url} is no longer the file that the lock names.")
@@ -139,8 +137,10 @@ class TorchFiles:
     def _copies(self, index: str) -> dict[str, list[IndexFile]]:
         """By project. Each one's `url` is its key."""
         found: dict[str, list[IndexFile]] = {}
+        if not self._store:
+            return found
         folder = _folder_of(index)
-        for name in self._store.listing(folder).files if self._store else ():
+        for name in self._store.listing(folder).files:
             if identity := identify(name):
                 tags = parse_wheel_filename(name)[3] if name.endswith(".whl") else frozenset()
                 file = IndexFile(name, folder + name, Version(identity[1]), tags, None, False, False)
@@ -163,7 +163,8 @@ class TorchFiles:
                 path = Path(folder, "download")
                 with opened(url, self._patience, anonymous=False) as reply, path.open("wb") as stream:
                     for chunk in reply.chunks:
-                        if stream.write(chunk) and stream.tell() > MAX_FILE_BYTES:
+                        stream.write(chunk)
+                        if stream.tell() > MAX_FILE_BYTES:
                             raise UpstreamError(f"{file.url} is larger than the limit of 5 GiB.")
                 sha256 = sha256_of(path)
                 if file.sha256 not in (None, sha256) or not pin.allows(sha256):
@@ -195,8 +196,9 @@ def _folder_of(index: str) -> str:
 
 def _pins(manifest: Manifest) -> list[_Pin]:
     """What the lock took from torch's index for this cell."""
-    packages, found = manifest.lock.packages_of(manifest.matrix_cell), []
+    packages = manifest.lock.packages_of(manifest.matrix_cell)
     pins = pins_for(packages, manifest.python)
+    found = []
     for name, version in versions_in(packages, manifest.python).items():
         if only_from_torch_index(name) and _serves(name, manifest.family.chips):
             hashes = pins[name][1] or filter(None, [packages.first_hashes.get(name)])

@@ -1,4 +1,7 @@
-"""Who may publish to each channel, and from which sources. A guard against accidents: the bucket is the lock."""
+"""Who may publish to each channel, and from which sources.
+
+This guards against accidents. Only the bucket's own permissions keep out someone who means harm.
+"""
 
 import fnmatch
 from collections.abc import Mapping
@@ -80,7 +83,8 @@ def _require_publisher(destination: Destination, environment: Mapping[str, str])
 def _scheduler_objection(wanted: Mapping[str, str], environment: Mapping[str, str]) -> str | None:
     """Shows no value, since a variable may hold a secret."""
     for variable, pattern in wanted.items():
-        if not (value := environment.get(variable, "").strip()):
+        value = environment.get(variable, "").strip()
+        if not value:
             return f"the scheduler's variable {variable} is not set"
         if not fnmatch.fnmatchcase(value, pattern):
             return f"the scheduler's variable {variable} has another value than the settings allow"

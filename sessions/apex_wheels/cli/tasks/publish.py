@@ -1,8 +1,7 @@
 """`invoke publish`."""
 
-import logging
-import os
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from apex_wheels.cli.common import command, print_json, say
@@ -12,12 +11,8 @@ from apex_wheels.system.errors import Refused, UsageError
 from apex_wheels.system.workspace import typed_path
 
 if TYPE_CHECKING:
-    from apex_wheels.publish.attestation import Attestation
     from apex_wheels.publish.destination import Destination
-    from apex_wheels.publish.gate import Judged
-    from apex_wheels.publish.upload import IndexPlan, Request
-
-logger = logging.getLogger(__name__)
+    from apex_wheels.publish.publication import Publication
 
 CHANNEL_HELP: dict[str, Any] = {
     "dev": "The channel for experiments",
@@ -26,6 +21,8 @@ CHANNEL_HELP: dict[str, Any] = {
     "channel": "A channel by its name, such as one that your settings add",
     "to": "The channel's root, a folder or s3://bucket/prefix, instead of the configured one",
 }
+_DONE = {"add": "Published", "update": "Updated", "keep": "Already published"}
+_PLANNED = {"add": "Would publish", "update": "Would update", "keep": "Already published"}
 
 
 def chosen_destination(
@@ -35,7 +32,8 @@ def chosen_destination(
 
     flags = {"dev": dev, "nightly": nightly, "release": release}
     named = [name for name, given in flags.items() if given]
-    named += [known(channel, setup.config.channels, "channel")] if channel else []
+    if channel:
+        named.append(known(channel, setup.config.channels, "channel"))
     if len(named) != 1:
         raise UsageError("Name one channel: --dev, --nightly, --release or --channel NAME.", "Experiments go to --dev.")
     return Destination.choose(setup.config, setup.workspace, named[0], to)
@@ -67,122 +65,49 @@ def publish(
     json: bool = False,
 ) -> None:
     """Put the wheels that passed into a channel's pip indexes."""
-    from apex_wheels.publish import gate
-    from apex_wheels.publish.attestation import Attestation
-    from apex_wheels.publish.trust import require_trusted
-    from apex_wheels.publish.upload import Request
+    from apex_wheels.publish.publication import publish_results
 
     setup = Setup.load()
-    destination = chosen_destination(setup, dev, nightly, release, channel, to)
-    selection = setup.select(python, torch, gfx, project)
-    require_trusted(destination, os.environ)
-    provenance = Attestation.read(typed_path(attestation)) if attestation else None
-    policy = gate.Policy(setup.config, staging, allow_untested, pinned_only=destination.protected)
-    lock = setup.replayed_lock()
-    judged = gate.judge(setup.workspace, selection, policy, lock)
-    request = Request(setup.config, staging, copy_torch=with_torch or destination.keeps_torch, replay=lock is not None)
-
-    report: dict[str, Any] = {"channel": destination.channel, "root": destination.root, "staging": staging, "dry": dry}
-    report |= {"published": [], "failed": [], "pages": [], "front_page": None}
-    refusals = judged.refusals
-    if judged.candidates or judged.failures:
-        plans, written = _publish(destination, judged, request, provenance, dry)
-        refusals = [*refusals, *(refusal for each in plans for refusal in each.refusals)]
-        report |= written
-    report["refused"] = [{"cell": each.cell, "project": each.project, "reason": each.reason} for each in refusals]
+    report = publish_results(
+        setup,
+        chosen_destination(setup, dev, nightly, release, channel, to),
+        setup.select(python, torch, gfx, project),
+        staging=staging,
+        allow_untested=allow_untested,
+        with_torch=with_torch,
+        attestation=typed_path(attestation) if attestation else None,
+        dry=dry,
+    )
     if json:
-        print_json(report)
+        print_json(dataclasses.asdict(report))
     else:
         _show(report)
-    if refusals:
-        raise Refused("Nothing was published for these cells:" + "".join(f"\n  {refusal}" for refusal in refusals))
-    if not judged.candidates:
+    if report.refused:
+        raise Refused("Nothing was published for these cells:" + "".join(f"\n  {each}" for each in report.refused))
+    if not report.published:
         matching = " that matches the flags" if python or torch or gfx or project else ""
         raise Refused(
             f"Nothing to publish: {setup.workspace.dist} has no result{matching}.", "Run `invoke build` first."
         )
 
 
-def _publish(
-    destination: "Destination", judged: "Judged", request: "Request", provenance: "Attestation | None", dry: bool
-) -> "tuple[list[IndexPlan], dict[str, Any]]":
-    from apex_wheels.publish import upload
-    from apex_wheels.publish.destination import MARKER
-    from apex_wheels.publish.front_page import front_keys
-
-    with destination.open() as store:
-        plans, base = upload.plan(store, judged, request), destination.base_url(store)
-        if provenance:
-            provenance.attach(plans)
-        pages = [key for each in plans for key in each.page_keys]
-        front = front_keys(store) if any(each.changes_own_index or each.changes_twin for each in plans) else []
-        pages += [MARKER] if pages and not store.stat(MARKER) else []
-        failed = [key for each in plans for key in each.newly_failed]
-        if not dry:
-            upload.carry_out(destination, store, plans, request)
-            upload.pass_on_failures(judged, plans)
-    return plans, {
-        "published": [wheel for each in plans for wheel in _described(each, base)],
-        "failed": failed,
-        "pages": [*dict.fromkeys(pages), *front],
-        "front_page": base + front[0] if front else None,
-    }
-
-
-def _described(plan: "IndexPlan", base: str) -> Iterator[dict[str, Any]]:
-    from apex_wheels.publish.admission import Prospects
-    from apex_wheels.publish.lines import PIP, UV, shared_command, shared_name
-
-    index_url, entries = plan.index.url(base), plan.outcome.by_name()
-    stock = plan.admission.stock(plan.outcome, base)
-    prospects = Prospects(plan.outcome, plan.admission.twin if plan.index.staging else None)
-    for step in plan.steps:
-        entry = entries[step.name]
-        assert entry.origin
-        lines, behind = stock.lines(entry), prospects.why_behind(entry)
-        shared = None if behind else shared_name(entry)  # it would lead to another wheel
-        mends = [f"Mends known faults of its source: {', '.join(entry.origin.mends)}"] if entry.origin.mends else []
-        if behind:
-            logger.warning("%s", behind)
-        yield {
-            "cell": step.candidate.manifest.cell,
-            "project": step.candidate.manifest.project,
-            "wheel": entry.name,
-            "sha256": entry.sha256,
-            "action": step.action,
-            "verdict": entry.origin.verdict.label,
-            "uploads": [*step.copies, *step.files],
-            "notes": [
-                *lines.notes,
-                *mends,
-                *filter(None, [prospects.for_plain_pip(entry), prospects.for_install(entry)]),
-            ],
-            "warnings": [behind] if behind else [],
-            "index_url": index_url,
-            "pip": lines.command(PIP),
-            "uv": lines.command(UV),
-            "shared": shared
-            and {"pip": shared_command(PIP, index_url, shared), "uv": shared_command(UV, index_url, shared)},
-        }
-
-
-def _show(report: dict[str, Any]) -> None:
-    dry = report["dry"]
-    verbs = {"add": "Would publish", "update": "Would update"} if dry else {"add": "Published", "update": "Updated"}
-    for wheel in report["published"]:
-        say(f"{verbs.get(wheel['action'], 'Already published')} {wheel['cell']}: {wheel['wheel']}")
-        say(f"  index: {wheel['index_url']}")
-        for note in dict.fromkeys([wheel["verdict"], *wheel["notes"]]):
+def _show(report: "Publication") -> None:
+    verbs = _PLANNED if report.dry else _DONE
+    for wheel in report.published:
+        say(f"{verbs[wheel.action]} {wheel.cell}: {wheel.wheel}")
+        say(f"  index: {wheel.index_url}")
+        for note in dict.fromkeys([wheel.verdict, *wheel.notes]):
             say(f"  {note}")
-        for key in wheel["uploads"] if dry else ():
-            say(f"  upload {report['root']}/{key}")
-        commands = wheel["shared"] or wheel
-        say(f"  {commands['pip']}\n  {commands['uv']}")
-    for key in report["failed"]:
-        say(f"{'Would withdraw' if dry else 'Withdrew'} {key}, which has failed its test")
-    if dry:
-        for key in report["pages"]:
-            say(f"Would bring up to date {report['root']}/{key}")
+        if report.dry:
+            for key in wheel.uploads:
+                say(f"  upload {report.root}/{key}")
+        commands = wheel.shared or wheel
+        say(f"  {commands.pip}\n  {commands.uv}")
+    for key in report.failed:
+        say(f"{'Would withdraw' if report.dry else 'Withdrew'} {key}, which has failed its test")
+    if report.dry:
+        for key in report.pages:
+            say(f"Would bring up to date {report.root}/{key}")
         say("Dry run: nothing was written.")
-    elif report["front_page"]:
-        say(f"Front page: {report['front_page']}")
+    elif report.front_page:
+        say(f"Front page: {report.front_page}")
