@@ -54,7 +54,7 @@ def test_prune_spares_the_torch_that_a_remaining_wheel_needs(desk, site):
     desk.build(projects=projects)
     needed = desk.release(project="pytorch", projects=projects, version="2.9.1+rocm7.2.4")
     desk.build()
-    unneeded, newest = (desk.release(project="pytorch", version=f"2.9.{patch}+a") for patch in (2, 3))
+    unneeded, newest = (desk.release(project="pytorch", version=f"2.9.{patch}+rocm7.2.4") for patch in (2, 3))
     backdate(site, 40)
     assert f"delete {INDEX}{unneeded.name}" in desk.dev("prune", "--older-than", 30, "--yes").out
     assert set(site.packages(project="torch")) == {needed.name, newest.name}

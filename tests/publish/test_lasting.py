@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import pytest
 
+from apex_wheels.publish import leaks
 from tests.support.publish_suite import backdate, problems, records
 from tests.support.sites import INDEX, STAGING, get
 from tests.support.upstreams import HERE, NEW, NEW_TORCH, OLD, OLD_TORCH, ROCM, TORCH_BYTES, locked, offer, whole_set
@@ -225,8 +226,13 @@ def test_prune_takes_a_project(desk, site, other, typed):
 
 
 @pytest.mark.parametrize("url", ["https://me:hunter2@example.invalid/x", "https://example.invalid/x?token=hunter2"])
-def test_a_published_credential_is_reported_without_being_shown(desk, site, url):
-    wheel = desk.release(requires=[f"helper @ {url} ; extra == 'more'"])
+def test_a_published_credential_is_reported_without_being_shown(desk, site, monkeypatch, url):
+    wheel = desk.build(requires=[f"helper @ {url} ; extra == 'more'"])
+    refusal = desk.dev("publish", code=3).err
+    assert "its METADATA holds a password or token" in refusal and "hunter2" not in refusal
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(leaks, "is_in_metadata", lambda _: False)
+        desk.dev("publish")
     manifest, front = records(site, wheel)["manifest"], site.front_page()
     for key, place in ((manifest, b'"detail": "'), (f"{INDEX}_catalog.json", b'"tested_on":"')):
         site.put(key, (site.root / key).read_bytes().replace(place, place + f"{url} ".encode()))
