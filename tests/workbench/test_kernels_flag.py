@@ -3,7 +3,7 @@
 import json
 from types import SimpleNamespace
 
-from apex_wheels.cli.kernels import Inspection
+from apex_wheels.cli.kernels import KernelReport
 from apex_wheels.toolchains import toolchain_named
 from tests.support.binaries import code_object, library, nvidia_bundle, plain_bundle, write_wheel
 from tests.support.world import write_files
@@ -58,5 +58,5 @@ def test_nvidias_kernels_are_said_not_to_be_read(tmp_path, capsys):
     wheel = write_wheel(tmp_path, {"amp_C.so": library(nvidia=[nvidia_bundle(["sm_90"])])})
     job = SimpleNamespace(title="cell", toolchain=toolchain_named("cuda"))
     outcome = SimpleNamespace(job=job, result=SimpleNamespace(wheel=wheel))
-    Inspection(kernels=True, assembly=False, json=False).after([outcome])
+    KernelReport(kernels=True, assembly=False, json=False).after([outcome])
     assert "cannot read NVIDIA's kernels. `cuobjdump --dump-resource-usage" in capsys.readouterr().out

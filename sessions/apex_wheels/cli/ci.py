@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from apex_wheels.pipeline.flags import as_typed
 from apex_wheels.system.workspace import PACKAGE
 
 if TYPE_CHECKING:
@@ -26,17 +27,17 @@ def hand_over(service: str, values: Mapping[str, object], *, quiet: bool) -> Non
     lines = {key: json.dumps(value, separators=(",", ":")) for key, value in values.items()}
     if service == "github":
         write_github_outputs(lines)
-    if not quiet:
-        for key, line in lines.items():
-            print(
-                f"##vso[task.setvariable variable={key};isOutput=true]{line}" if service == "azure" else f"{key}={line}"
-            )
+    if quiet:
+        return
+    for key, line in lines.items():
+        prefix = f"##vso[task.setvariable variable={key};isOutput=true]" if service == "azure" else f"{key}="
+        print(prefix + line)
 
 
 def output_versions(outcomes: "Sequence[CellOutcome]") -> None:
-    from apex_wheels.nightly.therock import version_outputs
-
     if os.environ.get("GITHUB_OUTPUT"):
+        from apex_wheels.nightly.therock import version_outputs
+
         results = (each.result for each in outcomes if not each.error)
         write_github_outputs(version_outputs(result.manifest for result in results if result.manifest))
 
@@ -46,6 +47,4 @@ def on_slurm(verb: "Verb", planned: "Sequence[Job]", /, **flags: str | bool) -> 
     from apex_wheels.nightly.slurm import run_on_slurm
 
     start = f"import sys; sys.path.insert(0, {str(PACKAGE.parent)!r}); from apex_wheels.cli.program import main; main()"
-    given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value}
-    words = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
-    return run_on_slurm(verb, planned, [sys.executable, "-P", "-c", start, verb, *words])
+    return run_on_slurm(verb, planned, [sys.executable, "-P", "-c", start, verb, *as_typed(flags)])

@@ -14,41 +14,22 @@ from typing import Any
 
 import invoke
 
+from apex_wheels.cli.flags import SHARED_HELP, call_with_flags, flags_of
 from apex_wheels.system import process
 from apex_wheels.system.errors import ApexWheelsError, UsageError, explained, redact
 
-_REPEATABLE = ("python", "torch", "gfx", "ops", "skip_ops")
-_SHARED_HELP = {
-    "python": "Python versions, such as 3.12. Give several with commas, or say 'all'",
-    "torch": "torch branches, such as 2.9 or nightly. Give several with commas, or say 'all'",
-    "gfx": "GPU families, such as gfx94X-dcgpu. Give several with commas, or say 'all'",
-    "json": "Print one JSON document, and nothing else, on standard output",
-    "project": "NAME, NAME==VERSION, a folder, sdist or git URL; several with commas. Source flags apply to the first",
-    "repo_hashtag": "A commit, tag or branch of the project, in place of the pinned one",
-    "gitrepo_origin": "Fetch the project from this repository",
-    "torch_dir": "Read related_commits from this PyTorch checkout",
-    "require_related_commit": "Fail unless the commit is the one in related_commits, on nightly too",
-    "source_dir": "Take this folder or sdist as the project's source, uncommitted edits included",
-    "installed": "Use the torch and ROCm that are already installed",
-    "slurm": "Run the cells as Slurm jobs, and wait for them",
-    "dry": "Print the plan and change nothing",
-    "ops": "Ops to prebuild: default, all, jit (none), or names with commas",
-    "skip_ops": "Ops to leave out of those",
-    "jobs": "Compilers to run at once, over all cells",
-}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _CI_COMMANDS = re.compile(r"^([^\S\n]*:)(?=:)|(#)(?=#(?:vso)?\[)", re.MULTILINE)
 
 
-def command(*, name: str | None = None, repeatable: Sequence[str] = (), **flag_help: str) -> Callable[..., Any]:
+def command(*, name: str | None = None, without: Sequence[str] = (), **flag_help: str) -> Callable[..., Any]:
     """Make an Invoke task of a function that takes its flags and no context, and raises `ApexWheelsError`.
 
-    Its keyword-only parameters are no flags: they are for a Nox session, which calls the same function.
+    `without` names the flags of its groups that the task does not offer.
     """
 
     def decorate(function: Callable[..., None]) -> Any:
-        signature = inspect.signature(function)
-        flags = {name: flag for name, flag in signature.parameters.items() if flag.kind is not flag.KEYWORD_ONLY}
+        flags = {flag: parameter for flag, parameter in flags_of(function).items() if flag not in without}
 
         @functools.wraps(function)
         def body(context: invoke.Context, *arguments: Any, **options: Any) -> None:
@@ -58,20 +39,15 @@ def command(*, name: str | None = None, repeatable: Sequence[str] = (), **flag_h
                     if "dry" not in flags:
                         raise UsageError("This task has no dry run.", "Leave out --dry.")
                     options["dry"] = True
-                function(*arguments, **options)
+                call_with_flags(function, dict(zip(flags, arguments, strict=False)) | options)
 
-        lists = [flag for flag in (*_REPEATABLE, *repeatable) if flag in flags]
+        repeatable = [flag for flag, parameter in flags.items() if parameter.default == ()]
         # Invoke takes a flag's type from its default, and would split a value into a tuple of characters.
-        parameters = [flag.replace(default=None) if flag.name in lists else flag for flag in flags.values()]
+        parameters = [each.replace(default=None) if each.name in repeatable else each for each in flags.values()]
         context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        body.__signature__ = signature.replace(parameters=[context, *parameters])  # type: ignore[attr-defined]
-        return invoke.Task(
-            body,
-            name=name,
-            auto_shortflags=False,
-            iterable=lists,
-            help={flag: text for flag, text in (_SHARED_HELP | flag_help).items() if flag in flags},
-        )
+        body.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
+        help_texts = {flag: text for flag, text in (SHARED_HELP | flag_help).items() if flag in flags}
+        return invoke.Task(body, name=name, auto_shortflags=False, iterable=repeatable, help=help_texts)
 
     return decorate
 
@@ -99,7 +75,7 @@ def narrated() -> Iterator[None]:
 
     class Narrator(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
             print(plain(prefix + record.getMessage()) + "\n", end="", file=sys.stderr, flush=True)
 
     logger, narrator = logging.getLogger("apex_wheels"), Narrator()
@@ -114,11 +90,13 @@ def narrated() -> Iterator[None]:
 
 
 def plain(text: str) -> str:
-    """Text that holds no credential, and that neither a terminal nor a CI runner takes for a command."""
-    return _CI_COMMANDS.sub(r"\g<0> ", _CONTROL_CHARACTERS.sub("?", _as_typed(redact(text))))
+    """Return the text without credentials, and so that neither a terminal nor a CI runner takes it for a command."""
+    text = _with_program_name(redact(text))
+    text = _CONTROL_CHARACTERS.sub("?", text)
+    return _CI_COMMANDS.sub(r"\g<0> ", text)
 
 
-def _as_typed(text: str) -> str:
+def _with_program_name(text: str) -> str:
     """Messages name commands as a checkout has them. The installed program has another name."""
     return text.replace("`invoke ", "`apex-wheels ") if Path(sys.argv[0]).name == "apex-wheels" else text
 
@@ -129,7 +107,14 @@ def say(text: str) -> None:
 
 def print_json(document: object) -> None:
     """Azure acts on `##vso[` wherever it stands in a line. Escaped, it is the same text to a JSON reader."""
-    print(re.sub(r"#(?=#(vso)?\[)", r"\\u0023", redact(json.dumps(document, indent=2, default=str))))
+    text = redact(json.dumps(document, indent=2, default=str))
+    print(re.sub(r"#(?=#(vso)?\[)", r"\\u0023", text))
+
+
+def readable_size(size: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(size)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -4,13 +4,11 @@ import sys
 from collections.abc import Sequence
 
 from apex_wheels.cli.common import plain, print_json, print_table
-from apex_wheels.pipeline.run import CellOutcome
-from apex_wheels.pipeline.stack import LeftOut
-from apex_wheels.system.errors import error_for
+from apex_wheels.pipeline.run import CellOutcome, require_success
 
 
 def report(outcomes: Sequence[CellOutcome], *, json: bool = False) -> None:
-    """Raises if a cell failed. Of several exit codes, the lowest wins: a broken build outranks a late upstream."""
+    """Print each error once and then every outcome. Raise if a cell failed."""
     failed = {outcome.job.title: outcome.error for outcome in outcomes if outcome.error}
     for message in dict.fromkeys(map(str, failed.values())):
         titles = ", ".join(title for title, error in failed.items() if str(error) == message)
@@ -18,20 +16,15 @@ def report(outcomes: Sequence[CellOutcome], *, json: bool = False) -> None:
     if json:
         print_json([_as_json(outcome) for outcome in outcomes])
     else:
-        rows = [
-            (o.job.title, o.verdict + _reservations(o), f"{o.seconds:.0f} s", str(o.result.wheel or ""))
-            for o in outcomes
-        ]
-        print_table(("Cell", "Outcome", "Time", "Wheel"), rows)
-    if failed:
-        # What was left out follows from another failure, whose code says more.
-        code = min((error.exit_code for error in failed.values() if not isinstance(error, LeftOut)), default=1)
-        raise error_for(code, f"{len(failed)} of {len(outcomes)} cells failed: {', '.join(failed)}")
+        print_table(("Cell", "Outcome", "Time", "Wheel"), map(_row, outcomes))
+    require_success(outcomes)
 
 
-def _reservations(outcome: CellOutcome) -> str:
-    verdict = outcome.result.verdict
-    return verdict.reservations if verdict and outcome.verdict == "passed" else ""
+def _row(outcome: CellOutcome) -> tuple[str, ...]:
+    text = outcome.verdict
+    if text == "passed" and outcome.result.verdict:
+        text += outcome.result.verdict.reservations
+    return outcome.job.title, text, f"{outcome.seconds:.0f} s", str(outcome.result.wheel or "")
 
 
 def _as_json(outcome: CellOutcome) -> dict[str, object]:

@@ -9,6 +9,7 @@ import invoke
 import nox
 
 from apex_wheels.cli.common import exit_codes
+from apex_wheels.cli.flags import call_with_flags
 from apex_wheels.cli.tasks.build import build, smoke
 from apex_wheels.pipeline.planner import Planner
 from apex_wheels.plan.setup import Setup
@@ -23,15 +24,18 @@ _done = Memo()  # so that a set of projects is built once, and not by each of it
 
 def run_task(session: nox.Session, verb: str, projects: str, python: str, branch: str, family: str | None) -> None:
     """The task's flags may follow `--`."""
-    task, shared = (build, {"planner_for": _one_planner_for}) if verb == "build" else (smoke, {})
+    task = build if verb == "build" else smoke
     try:
         with contextlib.chdir(session.invoked_from), exit_codes():
             if session.python and session.python != python:
                 raise UsageError(f"{session.name} is for Python {python}, not {session.python}.")
             family = family or machine_family(Setup.load().config)
-            cell = {"python": [python], "torch": [branch], "gfx": [family], "project": projects}
-            work = functools.partial(inspect.unwrap(task.body), **_parse(task, session.posargs) | cell | shared)
-            _done((verb, projects, python, branch, family), work)
+            values = _parse(task, session.posargs)
+            values |= {"python": [python], "torch": [branch], "gfx": [family], "project": projects}
+            if task is build:
+                values["planner_for"] = _one_planner_for
+            function = inspect.unwrap(task.body)
+            _done((verb, projects, python, branch, family), lambda: call_with_flags(function, values))
     except invoke.Exit as ending:
         if ending.code > 128:
             raise KeyboardInterrupt from None  # so that Nox starts no further session

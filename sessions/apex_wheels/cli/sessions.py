@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import itertools
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import nox
 
@@ -22,6 +24,15 @@ _VERBS = {"build": "Build and audit", "smoke": "Test the built wheel of"}
 _SESSION_NAME = re.compile(r"(build|smoke)_(.+?)-(3\.\d+)-(nightly|release\d+\.\d+)(?:-(.+))?")
 
 
+class _Target(NamedTuple):
+    """What a session's name selects."""
+
+    project: str
+    python: str
+    branch: str
+    family: str | None  # None stands for the family of this machine.
+
+
 def register() -> None:
     for chatty in ("invoke", "charset_normalizer", "filelock", "urllib3"):  # Nox shows every logger's debug lines
         logging.getLogger(chatty).setLevel(logging.WARNING)
@@ -30,53 +41,59 @@ def register() -> None:
     except ApexWheelsError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
-    for project, python, branch, family in dict.fromkeys([*_listed(config), *_asked_for(config)]):
-        subject = config.projects[project].distribution
-        labels = [branch_label(branch), *([family] if family else [])]
-        for verb, summary in _VERBS.items():
-            session = _bind(config, verb, project, python, branch, family)
-            session.__doc__ = f"{summary} {subject} for {family or 'the GPU family of this machine'}"
-            name = "-".join([f"{verb}_{subject}", python, *labels])
-            # Only one form is tagged, or `-t release2.9` would build one family twice.
-            tags = [python, *labels] if verb == "build" and family and project_named(project).is_default else []
-            # The pipeline finds the interpreter itself, so a missing one fails instead of being skipped.
-            nox.session(name=name, python=python, venv_backend="none", tags=tags, default=False)(session)
+    for target in dict.fromkeys([*_listed(config), *_asked_for(config)]):
+        for verb in _VERBS:
+            _add_session(config, verb, target)
     gc.freeze()  # all that is loaded stays, so no collection need walk it again, at exit included
 
 
-def _bind(
-    config: Config, verb: str, project: str, python: str, branch: str, family: str | None
-) -> Callable[[nox.Session], None]:
+def _add_session(config: Config, verb: str, target: _Target) -> None:
     def run(session: nox.Session) -> None:
         from apex_wheels.cli.session_task import run_task
 
-        projects = _set_of(config, project, python, branch, family) if verb == "build" else project
-        run_task(session, verb, projects, python, branch, family)
+        projects = _built_together(config, target) if verb == "build" else target.project
+        run_task(session, verb, projects, target.python, target.branch, target.family)
 
-    return run
+    subject = config.projects[target.project].distribution
+    run.__doc__ = f"{_VERBS[verb]} {subject} for {target.family or 'the GPU family of this machine'}"
+    labels = [target.python, branch_label(target.branch)]
+    if target.family:
+        labels.append(target.family)
+    name = "-".join([f"{verb}_{subject}", *labels])
+    # Only one form is tagged, or `-t release2.9` would build one family twice.
+    is_tagged = verb == "build" and target.family and project_named(target.project).is_default
+    # The pipeline finds the interpreter itself, so a missing one fails instead of being skipped.
+    nox.session(name=name, python=target.python, venv_backend="none", tags=labels if is_tagged else [], default=False)(
+        run
+    )
 
 
-def _listed(config: Config) -> Iterator[tuple[str, str, str, str | None]]:
-    """apex over the whole matrix; other projects only in the short form, to keep the list readable."""
+def _listed(config: Config) -> Iterator[_Target]:
+    """Only apex is listed for each family, which keeps the list readable."""
     families = [config.family_name(name) for name in config.matrix.families]
     for project in config.projects:
-        for branch in config.matrix.torch:
-            for python in config.matrix.pythons:
-                for family in (None, *(families if project_named(project).is_default else ())):
-                    if not exclusion(config, Cell(python, branch, family or ""), project):
-                        yield project, python, branch, family
+        listed_families = [None, *families] if project_named(project).is_default else [None]
+        for branch, python, family in itertools.product(config.matrix.torch, config.matrix.pythons, listed_families):
+            if not exclusion(config, Cell(python, branch, family or ""), project):
+                yield _Target(project, python, branch, family)
 
 
-def _asked_for(config: Config, verb: str = "") -> Iterator[tuple[str, str, str, str | None]]:
+def _asked_for(config: Config, verbs: Collection[str] = _VERBS) -> Iterator[_Target]:
     """Any cell can be named, in the matrix or not. An excluded one then says why it is."""
     for word in [*sys.argv[1:], *os.environ.get("NOXSESSION", "").split(",")]:
-        if (match := _SESSION_NAME.fullmatch(word.rpartition("=")[2])) and verb in ("", match[1]):
-            with contextlib.suppress(UsageError):  # Nox then says that there is no such session
-                family = config.family_name(match[5]) if match[5] else None
-                yield config.project_name(match[2]), match[3], branch_name(match[4]), family
+        match = _SESSION_NAME.fullmatch(word.rpartition("=")[2])
+        if not match or match[1] not in verbs:
+            continue
+        _, project, python, branch, gfx = match.groups()
+        with contextlib.suppress(UsageError):  # Nox then says that there is no such session
+            family = config.family_name(gfx) if gfx else None
+            yield _Target(config.project_name(project), python, branch_name(branch), family)
 
 
-def _set_of(config: Config, project: str, *cell: str | None) -> str:
+def _built_together(config: Config, target: _Target) -> str:
     """Build sessions that are named together with torch's, for one cell, form a set as `--project torch,apex` does."""
-    together = [name for name, *named in _asked_for(config, "build") if tuple(named) == cell]
-    return ",".join(dict.fromkeys(together)) if project in together and torch_builder(together) else project
+    named = _asked_for(config, ["build"])
+    together = [other.project for other in named if other._replace(project=target.project) == target]
+    if target.project in together and torch_builder(together):
+        return ",".join(dict.fromkeys(together))
+    return target.project

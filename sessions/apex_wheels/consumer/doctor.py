@@ -2,56 +2,58 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from apex_wheels.compile.cache import choose_cache
+from apex_wheels.consumer.diagnosis import Checkup, Diagnosis, examine
 from apex_wheels.environment.host import find_host_compiler
 from apex_wheels.environment.tools import set_up
 from apex_wheels.nightly.slurm import why_no_slurm
+from apex_wheels.pipeline.flags import CellFlags, Flags
+from apex_wheels.pipeline.planner import Planner
 from apex_wheels.pipeline.smoke import why_untestable
-from apex_wheels.plan.config import Config
+from apex_wheels.plan.config import Config, known
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.matrix import split_commas
 from apex_wheels.plan.torch_sources import configured_source
 from apex_wheels.projects import project_named
 from apex_wheels.publish.destination import Destination
 from apex_wheels.publish.readiness import lacks
 from apex_wheels.records.cell import Cell
-from apex_wheels.records.lock import Lock
 from apex_wheels.records.settings import Slurm
 from apex_wheels.system import process
 from apex_wheels.system.cores import MEMORY_PER_JOB, job_budget
-from apex_wheels.system.errors import ApexWheelsError, StageFailed
+from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.uv import uv_program
 from apex_wheels.system.workspace import Workspace
 
+_AREAS = ("build", "test", "publish")
 _LEAST_FREE_BYTES = 5 * 2**30
 
 
-@dataclass(frozen=True)
-class Finding:
-    area: str
-    subject: str
-    ok: bool
-    detail: str
-    fix: str = ""
+def examine_machine(cell_flags: CellFlags, flags: Flags, need: Sequence[str], channel: str, to: str | None) -> Checkup:
+    """Examine the areas that `need` names. Without any, examine all, and require only that builds work."""
+    needed = [known(word, _AREAS, "value of --need") for word in split_commas(need)]
+    areas = needed or _AREAS
+    planner = Planner(flags, wait=False)
+    config, workspace = planner.setup.config, planner.setup.workspace
+    cell_flags.parse(config)  # A mistyped flag is an error even where no area needs the cells.
+    cells = planner.cells(cell_flags) if "build" in areas or "test" in areas else []
+    checks: list[Diagnosis] = []
+    if "build" in areas:
+        checks += _to_build(planner, cells)
+    if "test" in areas:
+        checks += _to_test(config, cells)
+    if "publish" in areas:
+        name = known(channel or "dev", config.channels, "channel")
+        checks += _to_publish(Destination.choose(config, workspace, name, to))
+    return Checkup(checks, required_areas=needed or ["build"])
 
 
-def examine(area: str, subject: str, check: Callable[[], object]) -> Finding:
-    """A check returns what it found, or raises what is lacking."""
-    try:
-        return Finding(area, subject, True, str(check()))
-    except ApexWheelsError as error:
-        return Finding(area, subject, False, error.cause, error.hint)
-    except OSError as error:
-        return Finding(area, subject, False, str(error), "Check that path and its permissions.")
-
-
-def to_build(
-    config: Config, workspace: Workspace, cells: Sequence[Cell], resolve: Callable[[], Lock]
-) -> Iterator[Finding]:
+def _to_build(planner: Planner, cells: Sequence[Cell]) -> Iterator[Diagnosis]:
+    config, workspace = planner.setup.config, planner.setup.workspace
     check = partial(examine, "build")
     git, uv = check("git", _git), check("uv", uv_program)
     yield from (git, uv)
@@ -66,26 +68,27 @@ def to_build(
     if config.slurm != Slurm():
         yield check("Slurm", _slurm)
     if git.ok and uv.ok and work.ok and cache.ok:
-        lock = resolve()
-        for cell in {(cell.torch, cell.gfx): cell for cell in cells}.values():
+        lock = planner.lock(cells)
+        one_for_each_torch = {(cell.torch, cell.gfx): cell for cell in cells}
+        for cell in one_for_each_torch.values():
             for name in lock.projects_of(cell):
                 whose = f"{name}, " if len(lock.projects) > 1 else ""
                 job = Job(lock, cell, project_named(name), workspace, config)
                 yield check(f"{whose}{cell.torch} for {cell.gfx}", partial(_upstream, job))
 
 
-def to_test(config: Config, cells: Sequence[Cell]) -> Iterator[Finding]:
+def _to_test(config: Config, cells: Sequence[Cell]) -> Iterator[Diagnosis]:
     for name in dict.fromkeys(cell.gfx for cell in cells):
         yield examine("test", f"GPU of {name}", partial(_gpu, config, name))
 
 
-def to_publish(destination: Destination) -> Iterator[Finding]:
+def _to_publish(destination: Destination) -> Iterator[Diagnosis]:
     subject = f"channel {destination.channel}"
     obstacles = lacks(destination)
-    yield from (Finding("publish", subject, False, error.cause, error.hint) for error in obstacles)
+    yield from (Diagnosis("publish", subject, False, error.cause, error.hint) for error in obstacles)
     if not obstacles:
         untried = "; writing was not tried" if destination.on_s3 else ""
-        yield Finding("publish", subject, True, f"{destination.root}{untried}")
+        yield Diagnosis("publish", subject, True, f"{destination.root}{untried}")
 
 
 def _git() -> str:

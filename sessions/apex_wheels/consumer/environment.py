@@ -3,26 +3,47 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import InvalidName, canonicalize_name
 
-from apex_wheels.consumer.offers import User
 from apex_wheels.plan.config import Config, known
 from apex_wheels.plan.matrix import split_commas
 from apex_wheels.system.errors import StageFailed, UsageError
-from apex_wheels.system.interpreters import describe
+from apex_wheels.system.interpreters import Interpreter, describe
+from apex_wheels.system.uv import uv_program
 from apex_wheels.system.workspace import typed_path
 from apex_wheels.toolchains import working_chips
 
 
-def find_user(config: Config, gfx: Sequence[str], interpreter: str = "", more_families: Sequence[str] = ()) -> User:
-    """Without `interpreter`, the active environment. A family that only a channel has comes with no chips."""
+@dataclass(frozen=True)
+class UserEnvironment:
+    python: Interpreter
+    chips: Sequence[str]  # of the GPUs that will do the work, where they are known
+    families: Sequence[str]  # that serve those chips, with the best first
+
+    @property
+    def torch(self) -> str | None:
+        return self.python.torch.version if self.python.torch else None
+
+    @property
+    def pip(self) -> list[str]:
+        return [str(self.python.executable), "-m", "pip", "install"]
+
+    @property
+    def uv(self) -> list[str]:
+        return ["uv" if shutil.which("uv") else uv_program(), "pip", "install", "--python", str(self.python.executable)]
+
+
+def find_environment(
+    config: Config, gfx: Sequence[str], interpreter: str = "", more_families: Sequence[str] = ()
+) -> UserEnvironment:
+    """Describe the named interpreter, or the active one. `more_families` are a channel's, whose chips are unknown."""
     words = split_commas(gfx or os.environ.get("APEX_WHEELS_GFX", "").split())
     named = [known(word, [*more_families, *config.families], "GPU family") for word in words]
-    named_chips = [chip for name in named if name in config.families for chip in config.families[name].chips]
-    chips = list(dict.fromkeys(named_chips if named else working_chips()))
+    chips = list(dict.fromkeys(_chips_of(named, config) if named else working_chips()))
     covering = sorted(
         config.families_for(chips), key=lambda name: (name not in named, not config.families[name].indexed)
     )
@@ -31,7 +52,13 @@ def find_user(config: Config, gfx: Sequence[str], interpreter: str = "", more_fa
         python = describe(executable)
     except (StageFailed, ValueError, IndexError) as error:
         raise UsageError(f"{executable} is not a working Python 3.10 or newer:\n{error}") from None
-    return User(python, chips, covering if chips else named)
+    return UserEnvironment(python, chips, covering if chips else named)
+
+
+def _chips_of(families: Sequence[str], config: Config) -> Iterator[str]:
+    for name in families:
+        if name in config.families:
+            yield from config.families[name].chips
 
 
 def distributions_named(text: str, config: Config) -> list[str]:
@@ -52,15 +79,15 @@ def _named_python(text: str) -> Path:
 
 
 def _active_python() -> Path:
-    """The user's, which is seldom the one that runs this tool."""
-    named = [os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
-    active = [str(Path(prefix, "bin")) for prefix in named if prefix][:1]
-    # uvx puts the throw-away environment of this tool, which lies in uv's cache, at the head of PATH.
-    on_path = [folder for folder in os.get_exec_path() if not re.search(r"/archive-v\d+/", folder)]
-    for folder in active or on_path:
+    """Find the user's Python, which is seldom the one that runs this tool."""
+    if prefix := os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX"):
+        place = str(Path(prefix, "bin"))
+        folders = [place]
+    else:
+        place = "any folder on PATH"
+        # uvx puts the throw-away environment of this tool, which lies in uv's cache, at the head of PATH.
+        folders = [folder for folder in os.get_exec_path() if not re.search(r"/archive-v\d+/", folder)]
+    for folder in folders:
         if found := shutil.which("python", path=folder) or shutil.which("python3", path=folder):
             return Path(found).absolute()
-    raise UsageError(
-        f"There is no Python in {active[0] if active else 'any folder on PATH'}.",
-        "Activate the environment that the wheels are for.",
-    )
+    raise UsageError(f"There is no Python in {place}.", "Activate the environment that the wheels are for.")

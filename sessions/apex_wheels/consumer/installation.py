@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from apex_wheels.audit.binaries import Binary
 from apex_wheels.binary.budget import Budget
 from apex_wheels.binary.elf import Elf
 from apex_wheels.binary.window import Malformed, Window
-from apex_wheels.consumer.doctor import Finding, examine
+from apex_wheels.consumer.diagnosis import Diagnosis, examine
+from apex_wheels.consumer.environment import UserEnvironment
 from apex_wheels.plan.config import Config
 from apex_wheels.projects import project_named
 from apex_wheels.projects.installed import REINSTALL, Installed
@@ -42,7 +43,7 @@ class Installation:
     torch_index: str  # where its torch came from, as far as that is known
     distribution: str
 
-    def findings(self) -> Iterator[Finding]:
+    def checks(self) -> Iterator[Diagnosis]:
         name = self._wheel.name
         yield examine(AREA, "torch", self._torch)
         identity = examine(AREA, name, self._wheel.check_identity)
@@ -59,9 +60,10 @@ class Installation:
             surroundings |= {"GPU runtime": self._foreign_runtime, "device packages": self._device_packages}
         # These are shown only where they have something to say.
         examined = (examine(AREA, subject, check) for subject, check in surroundings.items())
-        yield from (finding for finding in examined if finding.detail)
-        for detail, fix in filter(None, (toolchain.gpu_order_advice() for toolchain in TOOLCHAINS)):
-            yield Finding(AREA, "choice of GPU", True, detail, fix)
+        yield from (diagnosis for diagnosis in examined if diagnosis.detail)
+        for toolchain in TOOLCHAINS:
+            if advice := toolchain.gpu_order_advice():
+                yield Diagnosis(AREA, "choice of GPU", True, *advice)
 
     @functools.cached_property
     def _wheel(self) -> Installed:
@@ -97,9 +99,11 @@ class Installation:
         assert self.python.torch
         present, required, name = self.python.torch.version, self._wheel.torch_requirement, self._wheel.name
         if required and required.specifier:
-            wanted, fits = str(required.specifier).removeprefix("=="), required.specifier.contains(present, True)
+            wanted = str(required.specifier).removeprefix("==")
+            fits = required.specifier.contains(present, prereleases=True)
         elif release := self._wheel.torch_release():
-            wanted, fits = release, major_minor(release) == major_minor(present)
+            wanted = release
+            fits = major_minor(release) == major_minor(present)
         else:
             return f"not checked: this {name} does not say which torch it was built for"
         if not fits:
@@ -107,13 +111,13 @@ class Installation:
         return f"built for torch {wanted}"
 
     def _gpu_code(self) -> str:
-        targets = {each.path: found for each in self._binaries if (found := each.targets - each.partial_targets)}
+        complete = {each.path: each.targets - each.partial_targets for each in self._binaries}
+        targets = {path: found for path, found in complete.items() if found}
         if not targets:
             return "none is prebuilt"
         held = ", ".join(sorted(set().union(*targets.values())))
         for chip in self.chips:
-            runs_on = toolchain_of(chip).runs_on
-            if lacking := [name for name, found in targets.items() if not any(runs_on(each, chip) for each in found)]:
+            if lacking := [path for path, found in targets.items() if not _any_runs_on(found, chip)]:
                 cause = f"There is no code for {chip} in {', '.join(lacking[:5])}. The wheel holds {held}."
                 raise StageFailed(cause, REINSTALL)
         return held if self.chips else f"{held}; not compared, as no GPU was found"
@@ -121,21 +125,24 @@ class Installation:
     def _shadows(self) -> str:
         own = {path.resolve() for path in self._wheel.files.values()} if self._lookups["modules"] else set()
         for module, origin in self._lookups["modules"].items():
-            if (path := Path(origin)).resolve() not in own:
+            path = Path(origin)
+            if path.resolve() not in own:
                 place = path.parent if path.stem == "__init__" else path
                 raise StageFailed(
                     f"{place} hides the installed wheel: in this folder, `import {module}` loads it instead.",
                     "Start Python in another folder, rename that one, or take its parent out of PYTHONPATH.",
                 )
-        if (folder := Path(self._wheel.name).absolute()).is_dir() and not (folder / "__init__.py").exists():
+        folder = Path(self._wheel.name).absolute()
+        if folder.is_dir() and not (folder / "__init__.py").exists():
             return f"{folder} hides no installed wheel, but where none is installed, Python takes it for the package"
         return ""
 
     def _cxx_library(self) -> str:
         """conda keeps a copy beside Python, and any of its packages may load that one first."""
         needed = {name for each in self._binaries for file, name in each.linkage.versions if file == _CXX_LIBRARY}
-        copies = (self._lookups["cxx_library"], self.python.scripts.with_name("lib") / _CXX_LIBRARY)
-        for copy in filter(Path.is_file, map(Path, filter(None, copies))):
+        places = (self._lookups["cxx_library"], self.python.scripts.with_name("lib") / _CXX_LIBRARY)
+        copies = [Path(place) for place in places if place and Path(place).is_file()]
+        for copy in copies:
             content = copy.read_bytes()
             if lacking := sorted(name for name in needed if f"\0{name}\0".encode() not in content):
                 raise StageFailed(
@@ -147,13 +154,12 @@ class Installation:
 
     def _foreign_runtime(self) -> str:
         assert self._toolchain and self.python.torch
-        if not (own := self._toolchain.own_runtime(self.python.torch)):
-            return ""  # this torch uses the machine's
+        own = self._toolchain.own_runtime(self.python.torch)
+        if not own:
+            return ""  # This torch uses the machine's runtime.
         pattern = f"{own.name.partition('.')[0]}.so*"
         for variable in ("LD_PRELOAD", "LD_LIBRARY_PATH"):
-            places = map(Path, filter(None, re.split("[:;]", os.environ.get(variable, ""))))
-            copies = (copy for place in places for copy in (place, *sorted(place.glob(pattern))))
-            first = next((copy for copy in copies if copy.match(pattern) and copy.is_file()), None)
+            first = _first_library(variable, pattern)
             if first and not filecmp.cmp(first, own, shallow=False):
                 raise StageFailed(
                     f"{variable} leads to {first}, but torch brings its own {own}. "
@@ -168,7 +174,8 @@ class Installation:
         torch, version = Installed(self.python, "torch"), self.python.torch.version
         offered = torch.distribution.metadata.get_all("Provides-Extra") or []
         extras = [self._toolchain.device_extra(chip) for chip in self.chips]
-        if not any(extra.startswith(self._toolchain.device_extra("")) for extra in offered) or not any(extras):
+        has_device_extras = any(extra.startswith(self._toolchain.device_extra("")) for extra in offered)
+        if not has_device_extras or not any(extras):
             return ""
         if unknown := [extra for extra in extras if extra not in offered]:
             raise StageFailed(f"torch {version} has no {unknown[0]} extra, and so no kernels for that GPU.", REINSTALL)
@@ -181,17 +188,17 @@ class Installation:
         return f"installed for {', '.join(self.chips)}"
 
 
-def examine_projects(
-    python: Interpreter, chips: Sequence[str], config: Config, projects: Sequence[str]
-) -> list[Finding]:
+def examine_projects(environment: UserEnvironment, config: Config, projects: Sequence[str]) -> list[Diagnosis]:
     """`projects` are distributions. What they have in common is said once."""
     ops = {canonicalize_name(recipe.distribution): recipe.ops for recipe in reversed(config.projects.values())}
-    torch_index, findings = _index_of_torch(python, config), []
+    torch_index = _index_of_torch(environment.python, config)
+    checks = []
     for name in projects:
-        for finding in Installation(python, chips, ops.get(canonicalize_name(name), ()), torch_index, name).findings():
-            needs_name = len(projects) > 1 and finding.subject in _OF_ONE_WHEEL
-            findings.append(replace(finding, subject=f"{finding.subject} of {name}") if needs_name else finding)
-    return list(dict.fromkeys(findings))
+        needed_ops = ops.get(canonicalize_name(name), ())
+        for check in Installation(environment.python, environment.chips, needed_ops, torch_index, name).checks():
+            needs_name = len(projects) > 1 and check.subject in _OF_ONE_WHEEL
+            checks.append(replace(check, subject=f"{check.subject} of {name}") if needs_name else check)
+    return list(dict.fromkeys(checks))
 
 
 def _index_of_torch(python: Interpreter, config: Config) -> str:
@@ -199,6 +206,21 @@ def _index_of_torch(python: Interpreter, config: Config) -> str:
     branch = "release/{}.{}".format(*major_minor(python.torch.version)) if python.torch else ""
     indexes = [*(config.indexes_of(branch) if branch in config.torch else []), *config.indexes.values()]
     return next((redact(index.url) for index in indexes if not index.per_family), "TORCH_INDEX")
+
+
+def _any_runs_on(targets: Iterable[str], chip: str) -> bool:
+    toolchain = toolchain_of(chip)
+    return any(toolchain.runs_on(target, chip) for target in targets)
+
+
+def _first_library(variable: str, pattern: str) -> Path | None:
+    """Find the first such library in a variable that lists files or folders."""
+    entries = re.split("[:;]", os.environ.get(variable, ""))
+    for place in map(Path, filter(None, entries)):
+        for path in (place, *sorted(place.glob(pattern))):
+            if path.match(pattern) and path.is_file():
+                return path
+    return None
 
 
 def _read(name: str, library: Path) -> Binary:

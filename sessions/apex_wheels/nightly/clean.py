@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import math
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,11 +36,11 @@ _WHOLE_CACHES = ("ccache", "sccache", "digests", "hipified", "pins")
 class Item:
     path: Path
     size: int
-    spared: str | None  # why
+    spared: str | None  # why it is kept, if it is
 
 
 def trim_cache(workspace: Workspace, settings: Cache) -> None:
-    """Ends a build or a test: each night brings a new torch and a new SDK, which would fill any disk."""
+    """Call this after a build or a test. Each night brings a new torch and SDK, which would fill any disk."""
     for item in Cleaner(workspace, dry=False).stale_environments(settings):
         logger.info("Removed %s (%.1f GB) from the cache, as the [cache] settings ask", item.path, item.size / 1e9)
     stop_using_environments()
@@ -58,47 +59,50 @@ class Cleaner:
         for cell in _folders(self._workspace.dist):
             with contextlib.ExitStack() as held:
                 free = all(held.enter_context(if_free(lock)) for lock in self._workspace.locks_of(cell.name))
-                yield self._settle(cell, _why_keep_result(cell) if free else _IN_USE)
+                yield self._remove_unless(cell, _why_keep_result(cell) if free else _IN_USE)
         for tree in _folders(root / "src"):
             with if_free(root / "locks" / tree.name) as free:
-                yield self._settle(tree, _why_keep_tree(tree) if free else _IN_USE)
+                yield self._remove_unless(tree, _why_keep_tree(tree) if free else _IN_USE)
         for run in _folders(root / "slurm"):
             if (run / "lock.json").exists():
                 with if_free(run) as free:
-                    yield self._settle(run, None if free else _IN_USE)
-        for scratch in _keyed(self._workspace.cache / "scratch"):
+                    yield self._remove_unless(run, None if free else _IN_USE)
+        for scratch in _keyed_in(self._workspace.cache, ["scratch"]):
             with if_free(scratch) as free:
                 if kept := scratch_elsewhere(scratch):
-                    yield self._settle(kept, None if free else _IN_USE)
-                yield self._settle(scratch, None if free else _IN_USE)
-        if (index := root / "index").is_dir():
-            yield self._settle(index, "it is a published index; `invoke prune` thins it")
+                    yield self._remove_unless(kept, None if free else _IN_USE)
+                yield self._remove_unless(scratch, None if free else _IN_USE)
+        index = root / "index"
+        if index.is_dir():
+            yield self._remove_unless(index, "it is a published index; `invoke prune` thins it")
 
     def caches(self) -> Iterator[Item]:
         """A build holds its scratch folder from start to end, and may need any cache meanwhile."""
         cache = self._workspace.cache
         locks = (*cache.glob("scratch/*.lock"), *self._workspace.root.glob("locks/*.lock"))
         busy = any(is_held(lock.with_suffix("")) for lock in locks)
-        for folder in (found for name in _KEYED_CACHES for found in _keyed(cache / name)):
+        for folder in _keyed_in(cache, _KEYED_CACHES):
             hold = if_unused if folder.parent.name in _ENVIRONMENT_CACHES else if_free  # an open shell has no scratch
             with hold(folder.with_suffix("")) as free:
-                yield self._settle(folder, None if free and not busy else _IN_USE)
+                yield self._remove_unless(folder, None if free and not busy else _IN_USE)
         for folder in _folders(cache):
             if folder.name in _WHOLE_CACHES:
-                yield self._settle(folder, _IN_USE if busy else None)
+                yield self._remove_unless(folder, _IN_USE if busy else None)
 
     def stale_environments(self, settings: Cache) -> Iterator[Item]:
-        """Those not used for too long, and then the oldest of the rest while they take more room than is allowed."""
-        folders = [folder for name in _ENVIRONMENT_CACHES for folder in _keyed(self._workspace.cache / name)]
+        """Remove those that were not used for too long, and the oldest of the rest until they fit the limit."""
+        folders = _keyed_in(self._workspace.cache, _ENVIRONMENT_CACHES)
+        newest_first = sorted(((last_use(folder), folder) for folder in folders), reverse=True)
         oldest_kept = time.time() - settings.keep_days * 86400
-        room = settings.max_gigabytes * 1e9 if settings.max_gigabytes else None
-        for used, folder in sorted(((last_use(folder), folder) for folder in folders), reverse=True):
-            size = self._size(folder) if room is not None or used < oldest_kept else 0
-            room = None if room is None else room - size
-            if (used < oldest_kept or (room is not None and room < 0)) and remove_if_unused(folder):
+        room = settings.max_gigabytes * 1e9 if settings.max_gigabytes else math.inf
+        for used, folder in newest_first:
+            is_old = used < oldest_kept
+            size = self._size(folder) if is_old or settings.max_gigabytes else 0  # Measuring is slow.
+            room -= size
+            if (is_old or room < 0) and remove_if_unused(folder):
                 yield Item(folder, size, None)
 
-    def _settle(self, folder: Path, spared: str | None) -> Item:
+    def _remove_unless(self, folder: Path, spared: str | None) -> Item:
         item = Item(folder, self._size(folder), spared)
         if not spared and not self._dry:
             shutil.rmtree(folder)
@@ -118,12 +122,14 @@ class Cleaner:
 
 
 def _folders(parent: Path) -> list[Path]:
-    """A link leads to something that is not ours to remove."""
+    """Links are left out, because what they lead to is not ours to remove."""
     return sorted(path for path in parent.glob("*") if path.is_dir() and not path.is_symlink())
 
 
-def _keyed(parent: Path) -> list[Path]:
-    return [folder for folder in _folders(parent) if _FINGERPRINT.fullmatch(folder.name)]
+def _keyed_in(cache: Path, names: Iterable[str]) -> Iterator[Path]:
+    """Yield the folders of these caches that are named by a fingerprint, as ours are."""
+    for name in names:
+        yield from (folder for folder in _folders(cache / name) if _FINGERPRINT.fullmatch(folder.name))
 
 
 def _why_keep_result(cell: Path) -> str | None:

@@ -19,7 +19,7 @@ _MAX_AZURE_NAME = 100
 
 @dataclass(frozen=True)
 class Group:
-    """One family, so that one runner can test it all. Its Pythons share a torch, an SDK and compiled kernels."""
+    """Cells of one family, which one runner can test. Their Pythons share a torch, an SDK and compiled kernels."""
 
     cells: tuple[Cell, ...]
     projects: tuple[str, ...] = ()
@@ -68,16 +68,25 @@ def group_cells(cells: Iterable[Cell], limit: int | None = None) -> list[Group]:
 
 
 def split_by_project(group: Group, lock: Lock, most: int | None = None) -> list[Group]:
-    """A job for each circle of projects that need each other, so that one which hangs stops no other."""
-    circles = [{name} for name in group.projects]
-    links = [{name, *needs} for cell in group.cells for name, needs in lock.sources_of(cell).needs.items()]
-    for link in [set(group.projects)] if torch_builder(group.projects) else links:
-        joined = [circle for circle in circles if circle & link]
-        circles = [circle for circle in circles if circle not in joined] + ([set().union(*joined)] if joined else [])
-    circles.sort(key=min)
-    count = min(len(circles), most or len(circles))
-    shares = [set().union(*circles[number::count]) for number in range(count)]
+    """Give projects that do not need each other jobs of their own, so that one which hangs stops no other."""
+    sets = _independent_sets(group, lock)
+    count = min(len(sets), most or len(sets))
+    shares = [set().union(*sets[number::count]) for number in range(count)]
     return [replace(group, projects=tuple(sorted(share)), is_part=count > 1) for share in shares]
+
+
+def _independent_sets(group: Group, lock: Lock) -> list[set[str]]:
+    """Divide the group's projects so that none needs a project of another set."""
+    if torch_builder(group.projects):
+        return [set(group.projects)]
+    sets = [{name} for name in group.projects]
+    for cell in group.cells:
+        for name, needs in lock.sources_of(cell).needs.items():
+            linked = [each for each in sets if each & {name, *needs}]
+            if linked:
+                sets = [each for each in sets if each not in linked]
+                sets.append(set().union(*linked))
+    return sorted(sets, key=min)
 
 
 def ci_matrices(
@@ -89,8 +98,10 @@ def ci_matrices(
         return {"name": group.name, "projects": ",".join(group.projects), **group.selection}
 
     whole = [replace(group, projects=_buildable(group, lock) if lock else tuple(projects)) for group in groups]
-    most = MAX_JOBS // len(groups)
-    parts = [part for group in whole for part in split_by_project(group, lock, most)] if lock else whole
+    parts = whole
+    if lock:
+        most = MAX_JOBS // len(groups)
+        parts = [part for group in whole for part in split_by_project(group, lock, most)]
     build = list(map(described, parts))
     families = {group.gfx: config.families.get(group.gfx) for group in groups}
     runners = {name: str(family.runner) for name, family in families.items() if family and family.must_be_tested}

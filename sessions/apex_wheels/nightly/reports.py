@@ -27,7 +27,10 @@ def grid(statuses: Sequence[Result], *, signs: bool = False) -> Table:
         sign = f"{_SIGNS.get(status.outcome, '❌')} " if signs else ""
         where = f": {status.stage}" if status.stage and (status.failed or status.outcome == "running") else ""
         rows.setdefault((branch, cell.gfx), {})[cell.python] = f"{sign}{_outcome(status)}{where}"
-    return ["torch", "Family", *pythons], [[*key, *(row.get(p, "") for p in pythons)] for key, row in rows.items()]
+    lines = []
+    for (branch, family), outcomes in rows.items():
+        lines.append([branch, family, *(outcomes.get(python, "") for python in pythons)])
+    return ["torch", "Family", *pythons], lines
 
 
 def details(statuses: Sequence[Result]) -> Table:
@@ -64,7 +67,8 @@ def junit(statuses: Sequence[Result]) -> bytes:
     suite = TestSuite("cells")
     for status in statuses:
         case = TestCase(legal_in_xml(status.cell.name), legal_in_xml(status.project.name), status.seconds)
-        message = legal_in_xml(redact(": ".join(filter(None, (status.outcome, status.stage, status.detail)))))
+        message = ": ".join(filter(None, (status.outcome, status.stage, status.detail)))
+        message = legal_in_xml(redact(message))
         if status.outcome != "passed":
             case.result = [Failure(message) if status.failed else Skipped(message)]
         suite.add_testcase(case)
@@ -74,11 +78,14 @@ def junit(statuses: Sequence[Result]) -> bytes:
 
 
 def _outcome(status: Result) -> str:
-    """A pass is called plain only if nothing qualifies it."""
-    record = status.smoke if status.outcome == "passed" else None
-    faults = ["with known faults"] if record and record.known_faults else []
-    only_loaded = [f"only loaded: {', '.join(record.only_loaded)}"] if record and record.only_loaded else []
-    return ", ".join([status.outcome, *faults, *only_loaded])
+    """Return the outcome. A pass also names what qualifies it."""
+    parts: list[str] = [status.outcome]
+    if status.outcome == "passed" and status.smoke:
+        if status.smoke.known_faults:
+            parts.append("with known faults")
+        if status.smoke.only_loaded:
+            parts.append(f"only loaded: {', '.join(status.smoke.only_loaded)}")
+    return ", ".join(parts)
 
 
 def _markdown_table(table: Table) -> str:

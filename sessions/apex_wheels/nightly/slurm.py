@@ -8,6 +8,7 @@ import shlex
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -42,9 +43,9 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-_FORGOTTEN = "ended"  # and gone from the queue before we saw how
+_FORGOTTEN = "ended"  # The job left the queue before we saw how it ended.
 _LONGEST_POLL_SECONDS = 30
-_OUTAGE_SECONDS = 900  # of the controller, which running jobs survive
+_OUTAGE_SECONDS = 900  # Running jobs survive an outage of the controller, so we wait this long for it.
 
 # These would change what sbatch answers, or how the job runs. Others, such as SBATCH_ACCOUNT, are the user's defaults.
 _UNWANTED_BY_SBATCH = ("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_SIGNAL", "SBATCH_ERROR", "GITHUB_OUTPUT")
@@ -88,9 +89,11 @@ def run_on_slurm(verb: Verb, jobs: Sequence[Job], command: Sequence[str]) -> lis
     if obstacle := why_no_slurm():
         raise obstacle
     workspace = jobs[0].workspace
-    outcomes = [CellOutcome(job, job.result.read(), error, 0) for job in jobs if (error := _obstacle(verb, job))]
-    stopped = {outcome.job.title for outcome in outcomes}
-    ready = [job for job in jobs if job.title not in stopped]
+    outcomes: dict[str, CellOutcome] = {}
+    for job in jobs:
+        if obstacle_of_job := _obstacle(verb, job):
+            outcomes[job.title] = CellOutcome(job, job.result.read(), obstacle_of_job, 0)
+    ready = [job for job in jobs if job.title not in outcomes]
     (workspace.root / "slurm").mkdir(parents=True, exist_ok=True)
     batches: list[_Batch] = []
     with contextlib.ExitStack() as stack:
@@ -107,11 +110,10 @@ def run_on_slurm(verb: Verb, jobs: Sequence[Job], command: Sequence[str]) -> lis
             except ApexWheelsError as error:
                 batch.error = error
         _wait(batches)
-    outcomes += [
-        _outcome(verb, batch, *each) for batch in batches for each in zip(batch.jobs, batch.before, strict=True)
-    ]
-    order = {job.title: number for number, job in enumerate(jobs)}
-    return sorted(outcomes, key=lambda outcome: order[outcome.job.title])
+    for batch in batches:
+        for job, before in zip(batch.jobs, batch.before, strict=True):
+            outcomes[job.title] = _outcome(verb, batch, job, before)
+    return [outcomes[job.title] for job in jobs]
 
 
 def _groups(verb: Verb, jobs: Sequence[Job]) -> Iterator[Group]:
@@ -125,8 +127,10 @@ def _groups(verb: Verb, jobs: Sequence[Job]) -> Iterator[Group]:
 def _obstacle(verb: Verb, job: Job) -> ApexWheelsError | None:
     """What would make the job fail after its wait in the queue."""
     if verb == "smoke":
-        untestable = StageFailed(f"{job.title} has no audited wheel to test.", "Build it first.")
-        return None if (manifest := job.result.manifest()) and manifest.audited else untestable
+        manifest = job.result.manifest()
+        if manifest and manifest.audited:
+            return None
+        return StageFailed(f"{job.title} has no audited wheel to test.", "Build it first.")
     try:
         with job.workspace.cell_lock(job.project.qualify(job.cell.name)):
             refuse_broken_lock(job)
@@ -149,8 +153,9 @@ def _request(verb: Verb, config: Config, family: str) -> SlurmRequest:
 
 def _submit(verb: Verb, group: Group, members: Sequence[Job], command: Sequence[str], folder: Path) -> _Submitted:
     first = members[0]
-    workspace, request = first.workspace, _request(verb, first.config, group.gfx)
-    lock = first.lock.only(group.cells) if verb == "build" else _listing(members)
+    workspace = first.workspace
+    request = _request(verb, first.config, group.gfx)
+    lock = first.lock.only(group.cells) if verb == "build" else _lock_for_tests(members)
     lock.write(folder / "lock.json")
     places = {
         "APEX_WHEELS_LOCK": folder / "lock.json",
@@ -178,7 +183,8 @@ def _submit(verb: Verb, group: Group, members: Sequence[Job], command: Sequence[
     flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items() if value]
     answer = process.run(["sbatch", *flags], env=_environment_without(_UNWANTED_BY_SBATCH), check=False)
     # A site's plugins may print lines of their own.
-    if not answer.ok or not (given := re.search(r"(?m)^(\d+)(?:;(\S+))?$", answer.stdout)):
+    given = re.search(r"(?m)^(\d+)(?:;(\S+))?$", answer.stdout)
+    if not answer.ok or not given:
         raise UsageError(
             f"Slurm refused the job: {answer.tail()}",
             "Check [slurm] in apex-wheels.toml. An account, a wckey or a cluster goes in `options`.",
@@ -197,17 +203,17 @@ def _environment_without(prefixes: tuple[str, ...]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
 
 
-def _on(cluster: str) -> list[str]:
+def _cluster_flags(cluster: str) -> list[str]:
     return [f"--clusters={cluster}"] if cluster else []
 
 
-def _listing(jobs: Sequence[Job]) -> Lock:
+def _lock_for_tests(jobs: Sequence[Job]) -> Lock:
     """A lock that only names what to test. The cells may be of several runs; each test goes by its own manifest."""
     locks = [job.lock.only([job.cell]) for job in jobs]
-    tables = {
-        name: {key: value for lock in locks for key, value in getattr(lock, name).items()}
-        for name in ("recipes", "families", "sources", "packages", "cells")
-    }
+    tables: dict[str, dict[str, object]] = defaultdict(dict)
+    for lock in locks:
+        for name in ("recipes", "families", "sources", "packages", "cells"):
+            tables[name] |= getattr(lock, name)
     return locks[0].changed(projects=tuple(dict.fromkeys(job.project.name for job in jobs)), **tables)
 
 
@@ -218,7 +224,15 @@ def _wait(batches: Sequence[_Batch]) -> None:
     while active := _active(batches):
         time.sleep(min(_LONGEST_POLL_SECONDS, 0.5 + (time.monotonic() - started) / 20))
         for cluster in {job.cluster for job in active}:
-            command = ["squeue", *_on(cluster), "--me", "--all", "--noheader", "--states=all", "--format=%i %T %r"]
+            command = [
+                "squeue",
+                *_cluster_flags(cluster),
+                "--me",
+                "--all",
+                "--noheader",
+                "--states=all",
+                "--format=%i %T %r",
+            ]
             queue = process.run(command, env=_environment_without(_QUERY_FILTERS), check=False)
             if queue.ok:
                 answered[cluster] = time.monotonic()
@@ -228,10 +242,12 @@ def _wait(batches: Sequence[_Batch]) -> None:
 
 
 def _note_states(batches: dict[_Submitted, _Batch], queue: str) -> None:
-    listed = {words[0]: words[1:] for line in queue.splitlines() if len(words := line.split(None, 2)) == 3}
+    rows = [line.split(None, 2) for line in queue.splitlines()]
+    listed = {row[0]: row[1:] for row in rows if len(row) == 3}
     for job, batch in batches.items():
         state, reason = listed.get(job.id, (_FORGOTTEN, "None"))
-        state = f"{state} ({reason})" if state == "PENDING" and reason != "None" else state
+        if state == "PENDING" and reason != "None":
+            state += f" ({reason})"
         if state != batch.state:
             logger.info("%s: %s", job, state)
         batch.state = state
@@ -240,7 +256,7 @@ def _note_states(batches: dict[_Submitted, _Batch], queue: str) -> None:
 def _cancel(batches: Sequence[_Batch]) -> None:
     for job in _active(batches):
         logger.info("Cancelling %s", job)
-        process.clean_up(["scancel", *_on(job.cluster), job.id], _environment_without(_QUERY_FILTERS))
+        process.clean_up(["scancel", *_cluster_flags(job.cluster), job.id], _environment_without(_QUERY_FILTERS))
 
 
 def _read_result(job: Job) -> Result:

@@ -1,14 +1,35 @@
 """Every planned cell's result, as `invoke status` shows it."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from apex_wheels.plan.config import Config
+from apex_wheels.plan.matrix import Selection
+from apex_wheels.plan.setup import Setup
 from apex_wheels.plan.todays_checks import todays_checks
 from apex_wheels.records.receipt import publications
-from apex_wheels.records.result import Result
+from apex_wheels.records.result import Result, read_results
+from apex_wheels.system.errors import StageFailed, UsageError
 
 
-def held_to_settings(result: Result, config: Config, *, require_tests: bool) -> Result:
+def read_statuses(setup: Setup, selection: Selection, *, require_tests: bool) -> list[Result]:
+    lock = setup.replayed_lock()
+    results = read_results(setup.workspace, lock, selection.includes)
+    statuses = [_judged_by_current_settings(result, setup.config, require_tests=require_tests) for result in results]
+    if lock and not statuses:
+        raise UsageError("The lock has none of the selected cells.", "`invoke matrix` lists them.")
+    return statuses
+
+
+def require_none_failed(statuses: Sequence[Result]) -> None:
+    if failed := [status for status in statuses if status.failed]:
+        raise StageFailed(
+            f"{len(failed)} of {len(statuses)} cells did not pass: {tally(failed)}.",
+            "docs/how-to/troubleshoot.md says what each outcome means, and how to replay a cell.",
+        )
+
+
+def _judged_by_current_settings(result: Result, config: Config, *, require_tests: bool) -> Result:
     """With `require_tests`, a cell also fails if its family's runner gave no verdict, or if its set is broken."""
     if result.manifest:
         result = result.asked_for(todays_checks(config, result.manifest))
@@ -49,5 +70,5 @@ def as_json(result: Result) -> dict[str, object]:
 
 
 def tally(results: Iterable[Result]) -> str:
-    outcomes = [result.outcome for result in results]
-    return ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
+    counts = Counter(result.outcome for result in results)
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from apex_wheels.pipeline.flags import CellFlags, Flags
+from apex_wheels.pipeline.planner import Planner
 from apex_wheels.plan.commits import Commits, SourceChoice
 from apex_wheels.plan.job import Job
-from apex_wheels.system.errors import ApexWheelsError, redact
+from apex_wheels.system.errors import ApexWheelsError, UpstreamError, UsageError, redact
 from apex_wheels.system.memo import Memo
 
 
 @dataclass(frozen=True)
-class Prospect:
+class Availability:
     cell: str
     project: str
     ok: bool = False
@@ -25,15 +27,26 @@ class Prospect:
     hint: str | None = None
 
 
-def prospects(jobs: Sequence[Job]) -> list[Prospect]:
-    config, workspace = jobs[0].config, jobs[0].workspace
+def ask_upstreams(cell_flags: CellFlags, flags: Flags) -> list[Availability]:
+    planner = Planner(flags, wait=False)
+    if planner.replayed:
+        raise UsageError("--upstream cannot be used while APEX_WHEELS_LOCK is set.", "Unset it.")
+    cells = planner.cells(cell_flags)
+    jobs = planner.jobs(planner.lock(cells), cells)
+    config, workspace = planner.setup.config, planner.setup.workspace
     commits = Commits(config, config.git_cache(workspace.cache), SourceChoice(), Memo())
-    return [_prospect(job, commits) for job in jobs]
+    return [_availability(job, commits) for job in jobs]
 
 
-def _prospect(job: Job, commits: Commits) -> Prospect:
-    """As much as could be learnt before the first thing that is missing."""
-    found = Prospect(job.cell.name, job.project.name)
+def require_available(found: Sequence[Availability]) -> None:
+    cells = {each.cell for each in found}
+    if lacking := {each.cell for each in found if not each.ok}:
+        raise UpstreamError(f"{len(lacking)} of {len(cells)} cells lack something upstream.")
+
+
+def _availability(job: Job, commits: Commits) -> Availability:
+    """Return what could be learnt before the first thing that is missing."""
+    found = Availability(job.cell.name, job.project.name)
     try:
         found = replace(found, commit=job.source.commit)
         found = replace(found, style=_style(job, commits))
@@ -54,6 +67,6 @@ def _prospect(job: Job, commits: Commits) -> Prospect:
 
 
 def _style(job: Job, commits: Commits) -> str:
-    """As the build decides it. Reading the file also shows that the origin has the commit."""
+    """Decide the style as a build does. Reading the file also shows that the origin has the commit."""
     has_builders = commits.read(job.source, "op_builder/all_ops.py") is not None
     return "jit" if has_builders and job.recipe.jit_loader else "classic"

@@ -23,9 +23,9 @@ _COMPILED = (".c", ".cc", ".cpp", ".cu", ".hip", ".h", ".hpp", ".cuh", ".inl")  
 
 
 def ask_backend(job: Job) -> BackendAnswer | None:
-    """None if it cannot be run. The build then meets the same trouble, and puts it on record with its logs."""
+    """Return None if the backend cannot be run. The build then meets the same error, and records it with its logs."""
     try:
-        job.torch.base_python(job.cell.python)
+        job.torch.base_python(job.cell.python)  # Without its Python, a checkout would be wasted.
         with job.workspace.scratch(f"ask {job.title}") as scratch:
             tree = scratch / "tree"
             check_out(job, tree)

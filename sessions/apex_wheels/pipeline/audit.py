@@ -16,7 +16,7 @@ def audit(journal: Journal, tools: Tools) -> None:
     assert manifest.wheel is not None and manifest.ops is not None
     wheel = journal.folder / manifest.wheel.name
     is_pure = wheel.name.endswith("-any.whl")
-    required_gpu_code = job.recipe.gpu_libraries or () if is_pure else job.recipe.required_gpu_code
+    required_gpu_code = (job.recipe.gpu_libraries or ()) if is_pure else job.recipe.required_gpu_code
     with journal.stage("audit") as step:
         expectation = Expectation(
             targets=job.family.targets,
@@ -42,9 +42,11 @@ def audit(journal: Journal, tools: Tools) -> None:
         if not report.ok:
             problems = "".join(f"\n  {problem}" for problem in report.problems)
             raise StageFailed(f"The wheel failed its audit:{problems}", way_around(job, re.findall(r"\w+", problems)))
-        held = manifest.ops.prebuilt or [library.path for library in report.libraries if library.targets]
-        nothing = "JIT-only: no prebuilt op" if manifest.jit_only else "no GPU code"
-        step.detail = f"{', '.join(held)} for {', '.join(job.family.targets)}" if held else nothing
+        compiled = manifest.ops.prebuilt or [library.path for library in report.libraries if library.targets]
+        if compiled:
+            step.detail = f"{', '.join(compiled)} for {', '.join(job.family.targets)}"
+        else:
+            step.detail = "JIT-only: no prebuilt op" if manifest.jit_only else "no GPU code"
         lines = [step.detail, *(f"Not checked: {what}" for what in report.not_checked), f"See {AUDIT_NAME}.\n"]
         with step.log.open("a", encoding="utf-8") as stream:
             stream.write("\n".join(lines))

@@ -58,8 +58,9 @@ def _with_late_pins(job: Job, wheels: Sequence[Path]) -> Job:
 
 def _try_unless_known(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, log: Path) -> Outcome:
     """Importing torch takes seconds, so these very bytes are not imported again among the same locked packages."""
+    digests = [sha256_of(wheel) for wheel in wheels]
     locked = (tools.python.executable, job.packages.pins, job.recipe.smoke.imports)
-    known = job.workspace.cache / "digests" / fingerprint("imported", [sha256_of(each) for each in wheels], locked)
+    known = job.workspace.cache / "digests" / fingerprint("imported", digests, locked)
     if known.is_file() and not job.torch.preinstalled:
         return Outcome(imported=tuple(known.read_text(encoding="utf-8").split()))
     with job.workspace.scratch(f"import {job.title}") as scratch:
@@ -84,12 +85,12 @@ def _try(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, scratc
     from_an_index = [line for line in required if _name(line) not in siblings]
     if problem := _brings_other_vendor(job, from_an_index, log):
         return Outcome(problem=problem)
-    # Not the build's tools, which a user lacks.
+    # The build's tools are left out, because a user lacks them.
     folders = list(tools.python.site_packages) if job.torch.preinstalled else [tools.torch.folder.parent]
     # Requirements may be large, and most wheels import without them.
     outcome = None if _folder_for(job, from_an_index).exists() else trial.run(folders)
     if outcome is None or (from_an_index and outcome.problem):
-        folders = [*_installed(job, from_an_index, log), *folders]
+        folders = [*_install_requirements(job, from_an_index, log), *folders]
         outcome = trial.run(folders)
     distributions = importlib.metadata.distributions(path=[str(folder) for folder in (site, *folders)])
     absent = {_name(line) for line in required} - {canonicalize_name(each.name or "") for each in distributions}
@@ -103,12 +104,12 @@ def _brings_other_vendor(job: Job, requirements: Sequence[str], log: Path) -> st
     locked = pins_for(job.packages, job.cell.python)
     if not requirements or not any(other_vendor_of(name, job.toolchain) for name in locked):
         return None
-    installed = importlib.metadata.distributions(path=list(map(str, _installed(job, requirements, log))))
+    installed = importlib.metadata.distributions(path=list(map(str, _install_requirements(job, requirements, log))))
     return indirect_package_problem(map(_name, requirements), installed, job.toolchain)
 
 
 def _requirements(job: Job, wheels: Sequence[Path]) -> tuple[list[str], set[str]]:
-    """Those of all the wheels, and the names among them that only a wheel of ours may satisfy."""
+    """Return what the wheels require, and the names among that which only a wheel of ours may satisfy."""
     manifest = job.result.manifest()
     assert manifest
     metadata = [metadata_in(wheel) for wheel in wheels]
@@ -116,8 +117,8 @@ def _requirements(job: Job, wheels: Sequence[Path]) -> tuple[list[str], set[str]
     return required, {name for text in metadata for name in sibling_distributions(manifest, text)}
 
 
-def _installed(job: Job, requirements: Sequence[str], log: Path) -> Sequence[Path]:
-    """The folders that hold these packages, as the lock pins them."""
+def _install_requirements(job: Job, requirements: Sequence[str], log: Path) -> Sequence[Path]:
+    """Return the folders that hold these packages, as the lock pins them."""
     cache, base = job.workspace.cache, job.torch.base_python(job.cell.python)
 
     def install(folder: Path) -> Path:

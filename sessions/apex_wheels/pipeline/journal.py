@@ -20,13 +20,13 @@ from apex_wheels.system.errors import ApexWheelsError, error_for, explained
 
 logger = logging.getLogger(__name__)
 LAST_GOOD = "last-good"  # keeps the previous wheel until a build succeeds; nothing publishes from it
-ASSEMBLY = "gpu-assembly"  # of the wheel beside it, where a build was asked to keep that
+ASSEMBLY = "gpu-assembly"  # the folder that --keep-assembly fills
 _FIRST_HEARTBEAT_SECONDS = 3
 _HEARTBEAT_SECONDS = 15
 
 
 @dataclass
-class Step:
+class RunningStage:
     """What a stage may say about itself while it runs."""
 
     log: Path
@@ -44,7 +44,8 @@ class Journal:
     @classmethod
     def start(cls, job: Job) -> "Journal":
         """Clear the last result, so that nothing but this run's output can be taken for it."""
-        journal, previous = cls(job, fresh_manifest(job)), job.result.read()
+        journal = cls(job, fresh_manifest(job))
+        previous = job.result.read()
         Verdicts(journal.folder).keep_latest()
         journal.note()
         shutil.rmtree(journal.folder / ASSEMBLY, ignore_errors=True)
@@ -53,7 +54,7 @@ class Journal:
             (journal.folder / LAST_GOOD).mkdir()
             previous.wheel.rename(journal.folder / LAST_GOOD / previous.wheel.name)
         for path in (*journal.folder.iterdir(), *journal.folder.glob("logs/*")):
-            if path.is_file() and path.name not in (MANIFEST_NAME, DATABASE):  # an editor needs that meanwhile
+            if path.is_file() and path.name not in (MANIFEST_NAME, DATABASE):  # An editor needs the database meanwhile.
                 path.unlink()
         return journal
 
@@ -65,8 +66,9 @@ class Journal:
         self.manifest.write(self.folder / MANIFEST_NAME)
 
     @contextlib.contextmanager
-    def stage(self, name: StageName) -> Iterator[Step]:
-        step, started = Step(self.folder / "logs" / f"{name}.log"), time.monotonic()
+    def stage(self, name: StageName) -> Iterator[RunningStage]:
+        step = RunningStage(self.folder / "logs" / f"{name}.log")
+        started = time.monotonic()
         step.log.parent.mkdir(exist_ok=True)
         step.log.write_text("", encoding="utf-8")
 
@@ -86,9 +88,7 @@ class Journal:
             record("interrupted", exit_code=1)
             raise
         except (ApexWheelsError, OSError) as cause:
-            error = (
-                cause if isinstance(cause, ApexWheelsError) else explained(cause, self.folder, self.job.workspace.cache)
-            )
+            error = explained(cause, self.folder, self.job.workspace.cache) if isinstance(cause, OSError) else cause
             record("failed", error.cause, error.exit_code)
             with contextlib.suppress(OSError), step.log.open("a", encoding="utf-8") as log:  # the disk may be full
                 log.write(f"{error}\n")

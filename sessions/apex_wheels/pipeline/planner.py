@@ -1,20 +1,19 @@
 """From flags to a lock and its jobs, the same way for every task and session."""
 
 import logging
-import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from packaging.version import Version
 
+from apex_wheels.pipeline.flags import CellFlags, Flags
 from apex_wheels.plan.addresses import NamedProjects, find_projects
 from apex_wheels.plan.commits import SourceChoice
 from apex_wheels.plan.config import Config, Table, anchored
 from apex_wheels.plan.credentials import refuse_withheld
 from apex_wheels.plan.job import Job
-from apex_wheels.plan.matrix import Selection, buildable, split_commas, whole_number
+from apex_wheels.plan.matrix import buildable, split_commas, whole_number
 from apex_wheels.plan.project_needs import BackendAnswer
 from apex_wheels.plan.resolve import Resolver
 from apex_wheels.plan.sdist import is_sdist
@@ -29,35 +28,6 @@ from apex_wheels.system.model import Stored
 from apex_wheels.system.workspace import typed_path
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Flags:
-    """The flags that say what to build, as typed."""
-
-    project: str = ""
-    repo_hashtag: str = ""
-    gitrepo_origin: str = ""
-    torch_dir: str = ""
-    require_related_commit: bool = False
-    source_dir: str = ""
-    installed: bool = False
-    ops: tuple[str, ...] = ()
-    skip_ops: tuple[str, ...] = ()
-    jobs: str = ""
-
-    @property
-    def chooses_source(self) -> bool:
-        """Or ops: whatever a lock would fix."""
-        return replace(self, project="", jobs="", installed=False) != Flags()
-
-    def __str__(self) -> str:
-        words = []
-        for name, value in asdict(self).items():
-            if value:
-                words.append(f"--{name.replace('_', '-')}")
-                words += [] if value is True else [value if isinstance(value, str) else ",".join(value)]
-        return shlex.join(words)
 
 
 class LastBuild(Stored):
@@ -78,20 +48,35 @@ class Planner:
         self.read_settings()
 
     def read_settings(self) -> None:
-        """And choose the projects. The next lock asks every upstream again."""
-        flags, home, wait = self._flags, self._home, self._wait
-        plain = Setup.load(home=home)
-        self.replayed = plain.replayed_lock()
+        """Load the settings and choose the projects. The next lock asks every upstream again."""
+        flags = self._flags
+        without_flags = Setup.load(home=self._home)
+        self.replayed = without_flags.replayed_lock()
         if self.replayed and flags.chooses_source:
             raise UsageError(
                 "APEX_WHEELS_LOCK is set, and a lock fixes the sources and ops already.",
                 "Unset it, or leave those flags out.",
             )
+        named = self._find_projects(without_flags)
+        self.projects = named.names
+        self.project = self.projects[0]  # The flags that choose a source apply to this one.
+        choice = _source_choice(flags, named, without_flags.workspace.home)
+
+        settings = _as_settings(flags, wait=self._wait)
+        settings["projects"] = _recipes_of_this_run(named, choice, self.replayed, without_flags.config)
+        self.setup = Setup.load(settings, self._home)
+        has_ops = any(self.setup.config.projects[name].ops for name in self.projects)
+        if (flags.ops or flags.skip_ops) and not has_ops:
+            raise UsageError(f"{', '.join(self.projects)} has no ops to choose.", "Leave out --ops and --skip-ops.")
+        self._resolver = Resolver(self.setup.config, self.setup.workspace, choice, self.projects)
+
+    def _find_projects(self, setup: Setup) -> NamedProjects:
+        flags = self._flags
         is_named = flags.project and flags.project.strip().lower() != "all"
         named = find_projects(
-            flags.project if is_named else _usual_projects(flags, plain.config, self.replayed),
-            plain.config,
-            plain.workspace,
+            flags.project if is_named else _usual_projects(flags, setup.config, self.replayed),
+            setup.config,
+            setup.workspace,
             others=self.replayed.projects if self.replayed else (),
             ref=flags.repo_hashtag.strip(),
             from_index=self.replayed is None,
@@ -99,38 +84,26 @@ class Planner:
         )
         if self.replayed:
             _require_locked_versions(named, self.replayed)
-        self.projects = named.names
-        self.project = self.projects[0]  # the one that the flags for a source speak of
-        choice = _source_choice(flags, self.project, plain.workspace.home)
-        choice = replace(choice, by_address=named.by_address, unfound=named.errors)
-        if choice.torch_folder and torch_builder(self.projects):
-            raise UsageError(
-                "--torch-dir only supplies pins for other projects, so torch cannot be built from it.",
-                "To build that folder: --project torch --source-dir.",
-            )
-        settings = _as_settings(flags, choice)
-        for name, recipe in named.recipes.items():
-            settings["projects"][name] = recipe | settings["projects"].get(name, {})
-        for name, locked in self.replayed.recipes.items() if self.replayed else ():
-            if name not in plain.config.projects:
-                settings["projects"][name] = dict(locked)
-        if not wait:
-            settings["environment"]["wait_seconds"] = 0
-        self.setup = Setup.load(settings, home)
-        if (flags.ops or flags.skip_ops) and not any(self.setup.config.projects[name].ops for name in self.projects):
-            raise UsageError(f"{', '.join(self.projects)} has no ops to choose.", "Leave out --ops and --skip-ops.")
-        self._resolver = Resolver(self.setup.config, self.setup.workspace, choice, self.projects)
+        return named
 
-    def cells(self, selection: Selection) -> list[Cell]:
+    def cells(self, cell_flags: CellFlags) -> list[Cell]:
         """An axis left open means the lock's cells if there is a lock, and otherwise what suits this machine."""
+        config = self.setup.config
+        selection = cell_flags.parse(config)
         if self.replayed is None:
-            config = self.setup.config
-            cells = for_this_machine(config, selection, bool(torch_builder(self.projects))).cells(config)
-            return buildable(config, cells, *self.projects)
+            selection = for_this_machine(config, selection, bool(torch_builder(self.projects)))
+            return buildable(config, selection.cells(config), *self.projects)
         locked = [entry.cell for entry in self.replayed.cells.values()]
         if cells := [cell for cell in locked if selection.matches(cell)]:
             return cells
         raise UsageError("The lock has none of the selected cells.", f"It has: {', '.join(c.name for c in locked)}.")
+
+    def whole_matrix(self, cell_flags: CellFlags) -> list[Cell]:
+        """Like `cells`, but an axis left open is not narrowed to what suits this machine."""
+        if self.replayed:
+            return self.cells(cell_flags)
+        config = self.setup.config
+        return buildable(config, cell_flags.parse(config).cells(config), *self.projects)
 
     def lock(self, cells: Sequence[Cell], *, with_packages: bool = True) -> Lock:
         """Covers the cells of earlier calls too, so the last lock of a run describes all of it."""
@@ -140,11 +113,15 @@ class Planner:
             lock = self.replayed.only(self._cells)
             self._say_what_is_replayed(lock, cells)
             return lock
-        while with_packages and (missing := set(self._resolver.missing_siblings(cells)) - set(self._siblings)):
+        if with_packages:
+            self._add_missing_siblings(cells)
+        return self._resolver.lock(list(self._cells), with_packages=with_packages, ask=self._ask_backend)
+
+    def _add_missing_siblings(self, cells: Sequence[Cell]) -> None:
+        while missing := set(self._resolver.missing_siblings(cells)) - set(self._siblings):
             logger.info("Also building %s, which the others need", ", ".join(sorted(missing)))
             self._siblings += sorted(missing)
             self.read_settings()
-        return self._resolver.lock(list(self._cells), with_packages=with_packages, ask=self._ask_backend)
 
     def _ask_backend(self, lock: Lock, cell: Cell, project: str) -> BackendAnswer | None:
         from apex_wheels.pipeline.ask import ask_backend  # slow to import, and few projects need it
@@ -153,16 +130,21 @@ class Planner:
 
     def _say_what_is_replayed(self, lock: Lock, cells: Sequence[Cell]) -> None:
         logger.info("Replaying the lock of %s UTC, with its sources, patches and recipes:", f"{lock.created:%F %R}")
-        for cell in {lock.entry(cell).sources: cell for cell in cells}.values():
+        one_for_each_source = {lock.entry(cell).sources: cell for cell in cells}
+        for cell in one_for_each_source.values():
             for name in self.projects:
-                if source := name in lock.projects and lock.sources_of(cell).projects.get(name):
-                    job = self._job(lock, cell, name)
-                    revision = source.version or (source.commit or "a folder")[:12]
-                    patches = f"{len(job.patches)} patches{_unlike_todays_patches(job)}"
-                    logger.info("  %s for %s: %s, %s", name, cell.torch, revision, patches)
+                source = lock.sources_of(cell).projects.get(name)
+                if source is None or name not in lock.projects:
+                    continue
+                job = self._job(lock, cell, name)
+                revision = source.version or (source.commit or "a folder")[:12]
+                patches = f"{len(job.patches)} patches"
+                if newer := _patches_newer_than_lock(job):
+                    patches += f"; without today's {', '.join(newer)}. To apply that, lock again"
+                logger.info("  %s for %s: %s, %s", name, cell.torch, revision, patches)
 
     def start(self, lock: Lock, cells: Sequence[Cell]) -> list[Job]:
-        """The jobs of a build, which is now on record as the last one."""
+        """Record this build as the last one, and return its jobs."""
         workspace = self.setup.workspace
         if self.replayed is None:
             lock.write(workspace.last_lock)
@@ -179,8 +161,9 @@ class Planner:
             jobs += [self._job(lock, cell, name) for name in lock.projects_of(cell) if name in self.projects]
             reasons = {name: lock.left_out(cell, name) for name in self.projects}
             omissions += [f"{name} is left out of {cell.name}: {reason}." for name, reason in reasons.items() if reason]
-        for job in jobs if self.replayed else ():
-            _refuse_withheld_inputs(job)
+        if self.replayed:
+            for job in jobs:
+                _refuse_withheld_inputs(job)
         if omissions and not jobs:
             raise UsageError("\n".join(omissions), "That leaves nothing to build. Choose other cells, as with --torch.")
         for omission in omissions:
@@ -192,7 +175,7 @@ class Planner:
 
 
 def _refuse_withheld_inputs(job: Job) -> None:
-    """Only what a build reads. The recipe's origins have had their say, and a test looks at `smoke` itself."""
+    """Check only what a build reads. The lock has resolved the origins, and a test checks `smoke` itself."""
     recipe = {key: value for key, value in job.recipe if key != "smoke" and not key.endswith("origin")}
     source = job.lock.sources_of(job.cell).projects.get(job.project.name)
     packages = job.lock.packages.get(job.lock.entry(job.cell).packages or "")
@@ -200,17 +183,14 @@ def _refuse_withheld_inputs(job: Job) -> None:
     refuse_withheld(recipe=recipe, build=job.lock.build, source=source, packages=without_links)
 
 
-def _unlike_todays_patches(job: Job) -> str:
-    """The end of a sentence. A runner that has the lock alone needs no patches of its own."""
+def _patches_newer_than_lock(job: Job) -> list[str]:
+    name = job.project.name
     try:
-        today = read_patches(
-            job.workspace.home, job.project.name, job.config.projects[job.project.name], job.cell.torch
-        )
-    except UsageError:
-        return ""
+        today = read_patches(job.workspace.home, name, job.config.projects[name], job.cell.torch)
+    except UsageError:  # A runner that has only the lock needs no patches of its own.
+        return []
     locked = {patch.sha256 for patch in job.patches}
-    newer = [f"{patch.series}/{patch.name}" for patch in today if patch.sha256 not in locked]
-    return f"; without today's {', '.join(newer)}. To apply that, lock again" if newer else ""
+    return [f"{patch.series}/{patch.name}" for patch in today if patch.sha256 not in locked]
 
 
 def _usual_projects(flags: Flags, config: Config, replayed: Lock | None) -> Sequence[str]:
@@ -225,40 +205,70 @@ def _usual_projects(flags: Flags, config: Config, replayed: Lock | None) -> Sequ
 
 def _require_locked_versions(named: NamedProjects, lock: Lock) -> None:
     for name, recipe in named.recipes.items():
-        if name in lock.recipes and (version := recipe.get("version")):
-            sources = (each.projects[name] for each in lock.sources.values() if name in each.projects)
-            locked = {lock.recipes[name].version, *(source.version for source in sources)}
-            if Version(version) not in {Version(each) for each in locked if each}:
-                raise UsageError(f"The lock is not for {name} {version}.", "Unset APEX_WHEELS_LOCK to build that.")
+        version = recipe.get("version")
+        if not version or name not in lock.recipes:
+            continue
+        sources = (each.projects[name] for each in lock.sources.values() if name in each.projects)
+        locked = {lock.recipes[name].version, *(source.version for source in sources)}
+        if Version(version) not in {Version(each) for each in locked if each}:
+            raise UsageError(f"The lock is not for {name} {version}.", "Unset APEX_WHEELS_LOCK to build that.")
 
 
-def _source_choice(flags: Flags, project: str, home: Path) -> SourceChoice:
-    def folder(text: str, flag: str) -> Path | None:
-        path = typed_path(text, home).resolve()
-        if text and not (path.is_dir() or (flag == "--source-dir" and path.is_file() and is_sdist(path.name))):
-            raise UsageError(f"{flag} {text}: there is no such folder.")
-        return path if text else None
-
+def _source_choice(flags: Flags, named: NamedProjects, home: Path) -> SourceChoice:
     if flags.source_dir and (flags.repo_hashtag or flags.gitrepo_origin):
         raise UsageError(
             "--source-dir builds a folder as it is, so no other source can be chosen.",
             "Leave out --repo-hashtag and --gitrepo-origin.",
         )
+    folder = _existing_folder("--source-dir", flags.source_dir, home, or_sdist=True)
+    torch_folder = _existing_folder("--torch-dir", flags.torch_dir, home)
+    if torch_folder and torch_builder(named.names):
+        raise UsageError(
+            "--torch-dir only supplies pins for other projects, so torch cannot be built from it.",
+            "To build that folder: --project torch --source-dir.",
+        )
     return SourceChoice(
-        project=project,
+        project=named.names[0],
         ref=flags.repo_hashtag.strip() or None,
         origin=anchored(flags.gitrepo_origin, home) or None,
-        folder=folder(flags.source_dir, "--source-dir"),
-        torch_folder=folder(flags.torch_dir, "--torch-dir"),
+        folder=folder,
+        torch_folder=torch_folder,
         require_pin=flags.require_related_commit,
+        by_address=named.by_address,
+        unfound=named.errors,
     )
 
 
-def _as_settings(flags: Flags, choice: SourceChoice) -> Table:
-    sections: dict[str, dict[str, Any]] = {
-        "environment": {"installed": flags.installed},
-        "build": {"ops": split_commas(flags.ops), "skip_ops": split_commas(flags.skip_ops)},
-        "projects": {choice.project: {"origin": choice.origin} if choice.origin else None},
-    }
-    settings = {name: {key: value for key, value in section.items() if value} for name, section in sections.items()}
-    return settings | ({"compiler": {"jobs": whole_number(flags.jobs, "--jobs")}} if flags.jobs else {})
+def _existing_folder(flag: str, text: str, home: Path, *, or_sdist: bool = False) -> Path | None:
+    if not text:
+        return None
+    path = typed_path(text, home).resolve()
+    if path.is_dir() or (or_sdist and path.is_file() and is_sdist(path.name)):
+        return path
+    raise UsageError(f"{flag} {text}: there is no such folder.")
+
+
+def _as_settings(flags: Flags, *, wait: bool) -> Table:
+    """A flag that was not given must not override the settings files, so it is left out."""
+    settings: Table = {"environment": {}, "build": {}}
+    if flags.installed:
+        settings["environment"]["installed"] = True
+    if not wait:
+        settings["environment"]["wait_seconds"] = 0
+    if ops := split_commas(flags.ops):
+        settings["build"]["ops"] = ops
+    if skip_ops := split_commas(flags.skip_ops):
+        settings["build"]["skip_ops"] = skip_ops
+    if flags.jobs:
+        settings["compiler"] = {"jobs": whole_number(flags.jobs, "--jobs")}
+    return settings
+
+
+def _recipes_of_this_run(named: NamedProjects, choice: SourceChoice, replayed: Lock | None, config: Config) -> Table:
+    """What the flags and a replayed lock add to the recipes in the settings."""
+    recipes: Table = dict(named.recipes)
+    if choice.origin:
+        recipes[choice.project] = recipes.get(choice.project, {}) | {"origin": choice.origin}
+    if replayed:
+        recipes |= {name: dict(recipe) for name, recipe in replayed.recipes.items() if name not in config.projects}
+    return recipes

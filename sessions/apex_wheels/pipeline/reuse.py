@@ -17,13 +17,13 @@ def reason_in_the_lock(job: Job, previous: Result) -> str | None:
         return "its wheel is missing or was changed" if previous.manifest.audited else "its last build did not finish"
     if previous.manifest.recipe.tests != job.recipe.tests:
         return "other tests are to travel with it"
-    return _naming(inputs.changes(previous.manifest.inputs, inputs.planned_inputs(job)))
+    return _as_reason(inputs.changes(previous.manifest.inputs, inputs.planned_inputs(job)))
 
 
 def reason_on_this_machine(job: Job, tools: Tools, previous: Manifest) -> str | None:
     changed = inputs.changes(previous.inputs, inputs.machine_inputs(job, tools))
-    return _naming(changed or outside.changes(job.result.path)[:_PATHS_SHOWN])
+    return _as_reason(changed or outside.changes(job.result.path)[:_PATHS_SHOWN])
 
 
-def _naming(changed: list[str]) -> str | None:
+def _as_reason(changed: list[str]) -> str | None:
     return f"these changed: {', '.join(changed)}" if changed else None

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from apex_wheels.environment.pythons import smoke_environment
 from apex_wheels.environment.tools import set_up
-from apex_wheels.pipeline.journal import Journal
+from apex_wheels.pipeline.journal import Journal, RunningStage
 from apex_wheels.pipeline.stack import sibling_wheels
 from apex_wheels.plan.credentials import refuse_withheld
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.todays_checks import todays_checks
 from apex_wheels.records.manifest import Manifest
+from apex_wheels.records.result import Result
 from apex_wheels.records.settings import Family
 from apex_wheels.records.smoke import Level, SmokeRecord
 from apex_wheels.records.verdicts import Verdicts
@@ -29,7 +30,9 @@ def why_untestable(name: str, family: Family) -> str | None:
     real = sorted({gpu.arch for gpu in gpus if not gpu.forced})
     if set(real) & set(family.reported_chips):
         return None
-    has = f"only {', '.join(real)}" if real else "only a forced architecture" if gpus else "no GPU"
+    has = "no GPU"
+    if gpus:
+        has = f"only {', '.join(real) or 'a forced architecture'}"
     return f"{name} needs {' or '.join(family.chips)}, and this machine has {has}"
 
 
@@ -82,19 +85,23 @@ def smoke_cell(
         record = run_smoke(
             manifest, journal.folder, python, level=level, timeout=timeout, toolchain_env=compilers, launcher=launcher
         )
-        if record.outcome == "failed":
-            raise StageFailed(f"The smoke test failed: {record.reason}")
-        result = job.result.read()
-        if result.rejected_by_gpu:
-            said = "Every check passed" if record.outcome == "passed" else "Nothing was tested"
-            raise StageFailed(f"{said}, but an earlier failure stands: {result.detail}", result.remedy)
-        if launcher:  # it adds to what a GPU has said, and replaces none of it
-            step.outcome = result.verdict.outcome if result.verdict else "not tested"
-            step.detail = record.reason or f"every check passed under `{launcher.text}`, which opens no gate"
-        elif record.outcome != "passed":
-            step.outcome, step.detail = record.outcome, record.reason
-        elif record.gpu and result.verdict:
-            step.detail = f"{record.mode}, on {record.gpu.name}{result.verdict.reservations}"
+        _judge(step, record, job.result.read(), launcher)
     if record.outcome != "passed":
         raise NotTested(f"Not tested: {record.reason}", f"Log: {step.log}")
     return record
+
+
+def _judge(step: RunningStage, record: SmokeRecord, result: Result, launcher: Launcher | None) -> None:
+    """Raise if the wheel has failed, now or before. Otherwise give the stage its outcome."""
+    if record.outcome == "failed":
+        raise StageFailed(f"The smoke test failed: {record.reason}")
+    if result.rejected_by_gpu:
+        said = "Every check passed" if record.outcome == "passed" else "Nothing was tested"
+        raise StageFailed(f"{said}, but an earlier failure stands: {result.detail}", result.remedy)
+    if launcher:  # A run under a launcher never replaces a GPU's verdict.
+        step.outcome = result.verdict.outcome if result.verdict else "not tested"
+        step.detail = record.reason or f"every check passed under `{launcher.text}`, which opens no gate"
+    elif record.outcome != "passed":
+        step.outcome, step.detail = record.outcome, record.reason
+    elif record.gpu and result.verdict:
+        step.detail = f"{record.mode}, on {record.gpu.name}{result.verdict.reservations}"

@@ -23,7 +23,8 @@ def on_its_torch(job: Job) -> Job:
     builder = torch_builder(job.lock.projects)
     if builder is None or builder == job.project:
         return job
-    torch, hint = (_result_of(job, builder), f"Build {builder} first, or copy the cell's whole result folder.")
+    torch = _result_of(job, builder)
+    hint = f"Build {builder} first, or copy the cell's whole result folder."
     if torch.manifest is None or torch.manifest.wheel is None or not torch.manifest.audited:
         raise LeftOut(f"Left out: {torch.folder} holds no audited torch of this run.", hint)
     if torch.wheel is None:
@@ -61,12 +62,12 @@ def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
 
 
 def _torch_of(manifest: Manifest) -> str:
-    return (
-        manifest.torch_wheel.sha256 if manifest.torch_wheel else manifest.lock.packages_of(manifest.matrix_cell).torch
-    )
+    if manifest.torch_wheel:
+        return manifest.torch_wheel.sha256
+    return manifest.lock.packages_of(manifest.matrix_cell).torch
 
 
-def record_outcomes(job: Job, held: Collection[str] | None = None) -> None:
+def record_outcomes(job: Job, held: Collection[str]) -> None:
     """Tell the cell's manifests how each project ended. `held` are the projects whose locks the caller holds."""
     if job.lock.sources_of(job.cell).problem:
         return
@@ -75,13 +76,14 @@ def record_outcomes(job: Job, held: Collection[str] | None = None) -> None:
         name: _outcome(results[name]) if name in results else _taken_ready_made(job, name)
         for name in job.lock.sources_of(job.cell).projects
     }
-    for result in (results[name] for name in held or results):
+    for name in held:
+        result = results[name]
         if result.manifest and result.manifest.projects != outcomes:
             result.manifest.changed(projects=outcomes).write(result.folder / MANIFEST_NAME)
 
 
 def _result_of(job: Job, project: Project) -> Result:
-    """Without a manifest if the folder holds a build of another set."""
+    """The result has no manifest if its folder holds a build of another set."""
     result = job.result_of(project).read()
     lock = result.manifest and result.manifest.lock
     ours = lock and lock.projects == job.lock.projects and job.lock.agrees_with(lock, job.cell)
@@ -98,7 +100,7 @@ def _outcome(result: Result) -> ProjectOutcome:
 
 
 def _taken_ready_made(job: Job, project: str) -> ProjectOutcome:
-    """PyTorch where only its pins were read, and Triton."""
+    """The outcome of Triton, and of PyTorch where only its pins were read."""
     packages = job.lock.packages.get(job.lock.entry(job.cell).packages or "")
     version = packages and (packages.triton if project == TRITON else packages.torch)
     return ProjectOutcome(outcome="left out", version=version, reason="a ready-made wheel is used")

@@ -4,6 +4,7 @@ import logging
 import shutil
 import time
 from pathlib import Path
+from typing import Literal
 
 from packaging.version import Version
 
@@ -21,6 +22,7 @@ from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.version import History, Identity
 from apex_wheels.records.manifest import TESTS_ARCHIVE, PatchOutcome, WheelFile
 from apex_wheels.records.recipe import Recipe
+from apex_wheels.records.tree_state import AppliedPatch
 from apex_wheels.source import preflight
 from apex_wheels.source.checkout import UPSTREAM, base_version, check_out
 from apex_wheels.source.hipify import hipify as run_hipify
@@ -60,17 +62,16 @@ def patch(journal: Journal, tree: Path) -> Version:
     job = journal.job
     with journal.stage("patch") as step:
         applied = apply_patches(tree, job.patches, step.log)
-        outcomes = [
-            PatchOutcome(
-                series=p.series, name=p.name, sha256=p.sha256, outcome="applied" if p.commit else "already merged"
-            )
-            for p in applied
-        ]
-        journal.note(patches=tuple(outcomes))
+        journal.note(patches=tuple(map(_patch_outcome, applied)))
         step.detail = describe_patches(applied)
         _archive_tests(job.recipe, tree, journal.folder / TESTS_ARCHIVE)
         preflight.check_tree(job, tree)
         return base_version(job, tree)
+
+
+def _patch_outcome(patch: AppliedPatch) -> PatchOutcome:
+    outcome: Literal["applied", "already merged"] = "applied" if patch.commit else "already merged"
+    return PatchOutcome(series=patch.series, name=patch.name, sha256=patch.sha256, outcome=outcome)
 
 
 def _archive_tests(recipe: Recipe, tree: Path, archive: Path) -> None:

@@ -14,6 +14,7 @@ from apex_wheels.pipeline.stack import as_it_was_built
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.packages import requirements_in
+from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.records.result import ResultFolder
 from apex_wheels.system import process
@@ -26,7 +27,7 @@ from apex_wheels.system.uv import UvPip, uv_program
 from apex_wheels.system.workspace import exclusive, fingerprint
 
 logger = logging.getLogger(__name__)
-_EXPECTED = ("pip", "pytest")
+_EXTRA_PACKAGES = ("pip", "pytest")
 _VITAL = r"pyvenv\.cfg|.*/site-packages/torch(/version\.py|-[^/]*/RECORD)"  # all else is the person's to change
 
 
@@ -46,13 +47,14 @@ class _Wheel:
 
 
 def prepare_shell(results: Sequence[ResultFolder], config: Config) -> Shell:
-    """For the projects of one cell. No build or test uses this environment, so anything may be installed in it."""
+    """Install the wheels of one cell. No build or test uses this environment, so the user may change it."""
     with contextlib.ExitStack() as held:
         for result in sorted(results, key=lambda each: each.project.name):  # in the order in which a build takes them
             held.enter_context(result.workspace.cell_lock(result.project.qualify(result.cell.name)))
         wheels = [_wheel_in(result, config) for result in results]
-        job = next((wheel.job for wheel in wheels if wheel.job.torch.version), wheels[0].job)
-        if any(wheel.job.torch.version and wheel.job.torch.identity != job.torch.identity for wheel in wheels):
+        on_a_torch = [wheel.job for wheel in wheels if wheel.job.torch.version]
+        job = on_a_torch[0] if on_a_torch else wheels[0].job
+        if any(other.torch.identity != job.torch.identity for other in on_a_torch):
             raise StageFailed("These wheels were built with different versions of torch.", "Choose with --project.")
         wheels = [wheel for wheel in wheels if not (job.built_torch and wheel.job.project.provides_torch)]
         tools = set_up(job)
@@ -61,18 +63,21 @@ def prepare_shell(results: Sequence[ResultFolder], config: Config) -> Shell:
             python = describe(folder / "bin" / "python")
             _refresh(python, wheels, folder / "wheels")
         members = [name for wheel in wheels for name in _members(wheel.path)]
-    variables = replace(tools, python=python).variables(folder / "sdk")
-    if tools.host.pinned_folder:  # last, and under its long name: it sees none of this machine's libraries
+    packages = {name.partition("/")[0] for name in members if re.fullmatch(r"\w+/__init__\.py", name)}
+    return Shell(folder, _variables(job, replace(tools, python=python), folder), frozenset(packages))
+
+
+def _variables(job: Job, tools: Tools, folder: Path) -> dict[str, str]:
+    variables = tools.variables(folder / "sdk")
+    if tools.host.pinned_folder:  # A pinned compiler sees none of this machine's libraries, so it comes last.
         variables["PATH"] += f"{os.pathsep}{tools.host.program.parent}"
     targets = job.toolchain.target_variables(job.family.targets)
     variables |= {name: value for name, value in targets.items() if not name.endswith("_VISIBLE_DEVICES")}
-    variables |= {
+    return variables | {
         "APEX_WHEELS_CELL": job.cell.name,
         "VIRTUAL_ENV": str(folder),
         "TORCH_EXTENSIONS_DIR": str(folder / "extensions"),  # torch's default is the same for all its versions
     }
-    packages = (found[1] for name in members if (found := re.fullmatch(r"(\w+)/__init__\.py", name)))
-    return Shell(folder, variables, frozenset(packages))
 
 
 def _wheel_in(folder: ResultFolder, config: Config) -> _Wheel:
@@ -89,8 +94,9 @@ def _members(wheel: Path) -> list[str]:
 
 
 def _environment(job: Job, wheels: Sequence[_Wheel], sdk: Path) -> Path:
-    """It outlasts a rebuild, unless the wheels need something else."""
-    torch, cache, base = job.torch, job.workspace.cache, job.torch.base_python(job.cell.python)
+    """The environment outlasts a rebuild, unless the wheels' requirements change."""
+    torch, cache = job.torch, job.workspace.cache
+    base = torch.base_python(job.cell.python)
     requirements = [*job.tools, *(line for wheel in wheels for line in wheel.job.recipe.smoke.requirements)]
 
     def fill(folder: Path) -> Path:
@@ -114,22 +120,23 @@ def _environment(job: Job, wheels: Sequence[_Wheel], sdk: Path) -> Path:
 
 
 def _add_programs(python: Interpreter, behind: Interpreter | None, config: Config) -> None:
-    """Found further along PATH, `pytest` would not see the wheel, and `pip` would change another environment."""
-    for name in _EXPECTED:
+    """A `pytest` from further along PATH would not see the wheel, and a `pip` would change another environment."""
+    for name in _EXTRA_PACKAGES:
         uv = UvPip({}, config.environment.patience_seconds)
         if not python.installed(name) and not uv.run("install", "--python", python.executable, name).ok:
             logger.warning("The default index did not supply %s. In the shell, `uv pip install` can add it.", name)
     run = str(python.executable)
-    programs = {name: [run, "-m", name] for name in _EXPECTED}
+    programs = {name: [run, "-m", name] for name in _EXTRA_PACKAGES}
     programs |= dict.fromkeys(("pip3", f"pip{python.minor}"), programs["pip"])
     programs |= {"py.test": programs["pytest"], "uv": [uv_program()]}
-    for script in behind.scripts.glob("*") if behind else ():  # such as torchrun
+    inherited_scripts = behind.scripts.glob("*") if behind else ()
+    for script in inherited_scripts:  # such as torchrun
         with contextlib.suppress(OSError), script.open("rb") as stream:
             if re.match(rb"#!\S*/python[\d.]*\n", stream.readline(500)):
                 programs.setdefault(script.name, [run, str(script)])
     for name, words in programs.items():
-        if not (path := python.scripts / name).exists():
-            write_alias(path, words)
+        if not (python.scripts / name).exists():
+            write_alias(python.scripts / name, words)
 
 
 def _refresh(python: Interpreter, wheels: Sequence[_Wheel], marks: Path) -> None:

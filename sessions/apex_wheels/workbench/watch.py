@@ -1,6 +1,6 @@
 """Following the folders that a lock was made from: each save gives a new lock, in which nothing else has moved.
 
-Only other settings make the whole lock anew.
+The whole lock is made again only when the settings change.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from apex_wheels.plan.config import Config, settings_files
 from apex_wheels.plan.editor_files import EDITOR_FILES
 from apex_wheels.plan.folder import snapshot
 from apex_wheels.plan.series import patches_for, refuse_strays
-from apex_wheels.records.lock import Lock, Problem, Source
+from apex_wheels.records.lock import Lock, Problem, Source, Sources
 from apex_wheels.system import dead_hosts
 from apex_wheels.system.errors import ApexWheelsError, UsageError
 from apex_wheels.system.file_events import stirrings
@@ -26,14 +26,18 @@ logger = logging.getLogger(__name__)
 _LOGS = ("*.log", "nohup.out")  # as in `| tee build.log`, where each build would start the next
 _RECIPE_SOURCES = ("setup.py", "setup.cfg", "pyproject.toml")  # a project without a recipe gets one from these
 _SETTLE_SECONDS = 0.3
+_PATHS_SHOWN = 3
 
 Snapshots = Mapping[str, Source]  # by project
-# A new lock and its settings, if the settings are no longer these.
+# Takes the settings in use. If they have changed, it returns a new lock and the new settings.
 Replan = Callable[[Config], tuple[Lock, Config] | None]
 
 
 def folders_in(lock: Lock) -> Snapshots:
-    return {name: source for each in lock.sources.values() for name, source in each.projects.items() if source.tree}
+    folders: dict[str, Source] = {}
+    for sources in lock.sources.values():
+        folders |= {name: source for name, source in sources.projects.items() if source.tree}
+    return folders
 
 
 class Watch:
@@ -44,16 +48,19 @@ class Watch:
 
     def _follow(self, lock: Lock, config: Config) -> None:
         workspace = self._workspace
-        self._lock, self._config, self._cache = lock, config, config.git_cache(workspace.cache)
+        self._lock, self._config = lock, config
+        self._cache = config.git_cache(workspace.cache)
         self._folders = {name: Path(source.repo) for name, source in folders_in(lock).items()}
         if workspace.root in self._folders.values():
             raise UsageError(
                 f"{workspace.root} is the work folder too, so each build would start the next.",
                 "Set APEX_WHEELS_WORKDIR to another folder.",
             )
-        ours = (workspace.root, workspace.cache, *(Path(f"/proc/self/fd/{stream}").resolve() for stream in (1, 2)))
+        streams = [Path(f"/proc/self/fd/{number}").resolve() for number in (1, 2)]
+        outputs = [workspace.root, workspace.cache, *streams]
         # A prepared tree lies in the work folder, and is watched all the same.
-        self._ours = [path for path in ours if any(folder in path.parents for folder in self._folders.values())]
+        watched = set(self._folders.values())
+        self._own_outputs = [path for path in outputs if not watched.isdisjoint(path.parents)]
 
     def locks(self) -> Iterator[Lock]:
         """The first lock, and then one for each change, without end."""
@@ -62,52 +69,54 @@ class Watch:
             yield lock
             saved = self._next_save(folders_in(lock))
             dead_hosts.forget()
-            lock = self._with(saved)
+            lock = self._relocked(saved)
 
-    def _with(self, saved: Snapshots) -> Lock:
+    def _relocked(self, saved: Snapshots) -> Lock:
         """The lock with these snapshots, and with the patches as they are now."""
         sources = dict(self._lock.sources)
-        for key, branch in {entry.sources: entry.torch for entry in self._lock.cells.values()}.items():
-            if sources[key].problem:
-                continue
-            projects = sources[key].projects | {name: saved[name] for name in saved if name in sources[key].projects}
-            sources[key] = sources[key].changed(projects=projects)
-            try:
-                refuse_strays(self._workspace.home, self._config.series_in_use())
-                patches = {
-                    name: patches_for(self._workspace.home, name, self._lock.recipes[name], branch, projects[name])
-                    for name in sources[key].patches
-                }
-                sources[key] = sources[key].changed(patches=patches)
-            except ApexWheelsError as error:
-                sources[key] = sources[key].changed(problem=Problem.of(error))
+        branches = {entry.sources: entry.torch for entry in self._lock.cells.values()}
+        for key, branch in branches.items():
+            if not sources[key].problem:
+                sources[key] = self._updated(sources[key], branch, saved)
         return self._lock.changed(sources=sources)
+
+    def _updated(self, sources: Sources, branch: str, saved: Snapshots) -> Sources:
+        home, recipes = self._workspace.home, self._lock.recipes
+        projects = {name: saved.get(name, source) for name, source in sources.projects.items()}
+        try:
+            refuse_strays(home, self._config.series_in_use())
+            patches = {name: patches_for(home, name, recipes[name], branch, projects[name]) for name in sources.patches}
+        except ApexWheelsError as error:
+            return sources.changed(projects=projects, problem=Problem.of(error))
+        return sources.changed(projects=projects, patches=patches)
 
     def _next_save(self, built: Snapshots) -> Snapshots:
         """Events only say when to look. Contents decide, so the first look finds what was saved during the build."""
-        said, folders = "", list(self._folders.values())
+        folders = list(self._folders.values())
         waiting = f"Watching {', '.join(map(str, folders))}. Ctrl-C ends the watch."
+        last_message = ""
         with contextlib.closing(stirrings(folders, self._matters, self._settings)) as events:
             while True:
                 next(events)
                 try:
-                    now = self._look()
+                    now = self._snapshots_with_retry()
                     changed = [path for name in now for path in self._changes(built[name], now[name])]
                     if self._take_new_settings(changed):
                         return folders_in(self._lock)
                 except (ApexWheelsError, OSError) as error:
-                    if said != (said := str(error)):
-                        logger.warning("%s\nThe watch goes on.", error)
-                    continue
-                if changed:
-                    more = f" and {len(changed) - 3} more" if changed[3:] else ""
-                    logger.info("\nChanged: %s%s", ", ".join(changed[:3]), more)
-                    return now
-                if said != (said := waiting):
-                    logger.info("%s", waiting)
+                    level, message = logging.WARNING, f"{error}\nThe watch goes on."
+                else:
+                    if changed:
+                        more = f" and {len(changed) - _PATHS_SHOWN} more" if len(changed) > _PATHS_SHOWN else ""
+                        logger.info("\nChanged: %s%s", ", ".join(changed[:_PATHS_SHOWN]), more)
+                        return now
+                    level, message = logging.INFO, waiting
+                if message != last_message:
+                    logger.log(level, "%s", message)
+                last_message = message
 
     def _take_new_settings(self, changed: list[str]) -> bool:
-        """Whether there were any. While they are wrong this raises, so nothing is built with the old ones."""
+        """Return whether the settings changed. While they are wrong this raises, so that nothing is built."""
         settings = self._settings()
         if settings == self._settings_read and not any(Path(path).name in _RECIPE_SOURCES for path in changed):
             return False
@@ -122,7 +131,7 @@ class Watch:
             return [path.read_bytes() for path in settings_files(self._workspace.home)]
         return []
 
-    def _look(self) -> Snapshots:
+    def _snapshots_with_retry(self) -> Snapshots:
         with contextlib.suppress(ApexWheelsError, OSError):  # git fails on a file that is renamed as it reads
             return self._snapshots()
         time.sleep(_SETTLE_SECONDS)
@@ -135,7 +144,8 @@ class Watch:
         return {name: self._snapshot(name) for name in self._folders}
 
     def _snapshot(self, name: str) -> Source:
-        first, now = folders_in(self._lock)[name], snapshot(self._folders[name], self._cache, self._lock.recipes[name])
+        first = folders_in(self._lock)[name]
+        now = snapshot(self._folders[name], self._cache, self._lock.recipes[name])
         return now.changed(tag=first.tag, tag_commit=first.tag_commit)
 
     def _changes(self, old: Source, new: Source) -> list[str]:
@@ -148,7 +158,7 @@ class Watch:
         return [name for name in listed.stdout.split("\0") if name and self._matters(Path(new.repo, name))]
 
     def _matters(self, path: Path) -> bool:
-        return not (
-            any(map(path.is_relative_to, [*self._ours, *(folder / ".git" for folder in self._folders.values())]))
-            or any(fnmatch.fnmatchcase(path.name, pattern) for pattern in (*EDITOR_FILES, *_LOGS))
-        )
+        ignored_folders = [*self._own_outputs, *(folder / ".git" for folder in self._folders.values())]
+        if any(map(path.is_relative_to, ignored_folders)):
+            return False
+        return not any(fnmatch.fnmatchcase(path.name, pattern) for pattern in (*EDITOR_FILES, *_LOGS))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from apex_wheels.cli.common import command, print_json, print_table, say
+from apex_wheels.cli.common import command, print_json, print_table, readable_size, say
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.workspace import typed_path
 from apex_wheels.toolchains import TOOLCHAINS
@@ -113,14 +113,11 @@ def _size(report: "AuditReport") -> None:
         ([_KINDS[kind], _amount(part), f"{part / size.unpacked:.0%}"] for kind, part in size.kinds.items() if part),
     )
     say("")
-    print_table(
-        ["largest files", "packed", "unpacked", "device", "host", "debug"],
-        (
-            [file.path, _amount(file.packed), _amount(file.size)]
-            + [_amount(file.kinds.get(kind, 0)) for kind in ("device", "host", "debug")]
-            for file in size.files[:_LARGEST_FILES]
-        ),
-    )
+    rows = []
+    for file in size.files[:_LARGEST_FILES]:
+        parts = [file.kinds.get(kind, 0) for kind in ("device", "host", "debug")]
+        rows.append([file.path, *map(_amount, (file.packed, file.size, *parts))])
+    print_table(["largest files", "packed", "unpacked", "device", "host", "debug"], rows)
 
 
 def _verdict(report: "AuditReport") -> None:
@@ -134,6 +131,4 @@ def _verdict(report: "AuditReport") -> None:
 
 
 def _amount(size: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(size) if size else "-"
+    return readable_size(size) if size else "-"

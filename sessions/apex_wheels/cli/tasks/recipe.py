@@ -6,6 +6,7 @@ from json import dumps
 from typing import Any
 
 from apex_wheels.cli.common import command, print_json, say
+from apex_wheels.pipeline.flags import Flags
 
 _HOW_TO_ADD_CHECKS = """\
 # Without a check of its results, the wheel can be staged but never released. Add its own tests, or some Python:
@@ -17,7 +18,7 @@ _HOW_TO_ADD_CHECKS = """\
 @command(path="A folder, an sdist or a git URL; or the name of a recipe")
 def recipe(path: str, repo_hashtag: str = "", json: bool = False) -> None:
     """Print the recipe that `build --project PATH` works out, as TOML for apex-wheels.toml."""
-    from apex_wheels.pipeline.planner import Flags, Planner
+    from apex_wheels.pipeline.planner import Planner
 
     planner = Planner(Flags(project=path, repo_hashtag=repo_hashtag))
     recipes = {name: planner.setup.config.projects[name] for name in planner.projects}
@@ -26,12 +27,13 @@ def recipe(path: str, repo_hashtag: str = "", json: bool = False) -> None:
         print_json({"projects": tables})
         return
     for name, table in tables.items():
-        advice = [] if recipes[name].has_checks else [_HOW_TO_ADD_CHECKS]
-        say("\n".join([f"[projects.{_key(name)}]", *_assignments(table), *advice]))
+        say("\n".join([f"[projects.{_key(name)}]", *_assignments(table)]))
+        if not recipes[name].has_checks:
+            say(_HOW_TO_ADD_CHECKS)
 
 
 def _assignments(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """With dotted keys, so that any line can be added at the end. JSON's values are valid TOML."""
+    """The keys are dotted, so that any line can be added at the end. JSON's values are valid TOML."""
     for key, value in table.items():
         if isinstance(value, dict) and value:
             yield from _assignments(value, f"{prefix}{_key(key)}.")

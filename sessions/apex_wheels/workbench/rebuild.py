@@ -1,10 +1,8 @@
-"""`build --watch`: which flags it goes with, and a loop that no failed build ends."""
+"""`build --watch`: a loop of builds that no failed build ends."""
 
 import logging
-import sys
 from collections.abc import Callable
 
-from apex_wheels.cli.common import plain
 from apex_wheels.pipeline.planner import Planner
 from apex_wheels.plan.config import Config
 from apex_wheels.records.lock import Lock
@@ -16,26 +14,22 @@ logger = logging.getLogger(__name__)
 _NO_FOLDER = ("--watch needs a folder to watch.", "Name it with --source-dir FOLDER or --project FOLDER.")
 
 
-def check_can_watch(planner: Planner, source_dir: str, *, json: bool) -> None:
-    """Before any upstream is asked."""
-    if json:
-        raise UsageError(
-            "--json prints one document at the end, and --watch has no end.",
-            "Leave out --json. `invoke status --json` describes the latest build at any time.",
-        )
+def require_watchable(planner: Planner, source_dir: str) -> None:
+    """Refuse what cannot be watched, before any upstream is asked."""
     if planner.replayed:
         raise UsageError("APEX_WHEELS_LOCK is set, and a lock fixes the sources, so no save would count.", "Unset it.")
-    named = source_dir and typed_path(source_dir, planner.setup.workspace.home).is_dir()
-    if not named and all(planner.setup.config.projects[name].pin != "folder" for name in planner.projects):
+    names_folder = source_dir and typed_path(source_dir, planner.setup.workspace.home).is_dir()
+    pins_folder = any(planner.setup.config.projects[name].pin == "folder" for name in planner.projects)
+    if not names_folder and not pins_folder:
         raise UsageError(*_NO_FOLDER)
 
 
 def build_on_each_save(planner: Planner, first: Lock, build: Callable[[Lock], None]) -> None:
-    if all(first.problem_of(entry.cell) for entry in first.cells.values()):
-        build(first)  # it fails and says why: the lock is made once, so no save could mend it
+    cells = [entry.cell for entry in first.cells.values()]
+    if all(map(first.problem_of, cells)):
+        build(first)  # This fails and says why. The lock is made only once, so no save could mend it.
     if not folders_in(first):
         raise UsageError(*_NO_FOLDER)
-    cells = [entry.cell for entry in first.cells.values()]
 
     def replan(config: Config) -> tuple[Lock, Config] | None:
         planner.read_settings()
@@ -54,7 +48,7 @@ def build_on_each_save(planner: Planner, first: Lock, build: Callable[[Lock], No
             build(lock)
         except BrokenPipeError:
             raise
-        except (ApexWheelsError, OSError) as error:
-            sys.stdout.flush()
-            print(plain(f"error: {explained(error) if isinstance(error, OSError) else error}"), file=sys.stderr)
-        sys.stdout.flush()
+        except OSError as error:
+            logger.error("%s", explained(error))
+        except ApexWheelsError as error:
+            logger.error("%s", error)
