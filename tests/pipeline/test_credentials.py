@@ -63,7 +63,8 @@ def test_no_setting_leaks_and_a_replay_gives_each_server_its_own_login(world, ca
     cache = world.root / "cache"
     world.env |= {"APEX_WHEELS_CACHE": cache, "UV_CACHE_DIR": world.root / "uv"}
 
-    said = call("build") + call("publish", "--dev", "--staging", "--json") + call("status", "--json")
+    # Users have no login for this torch index, so the channel needs a copy of torch.
+    said = call("build") + call("publish", "--dev", "--staging", "--with-torch", "--json") + call("status", "--json")
     said += call("lock", "--out", ".work/kept.json", "--json") + call("export-therock", "--run-id", "1")
     assert "s3cret" not in said and not files_with_a_secret(world.home / ".work", cache)
 

@@ -1,4 +1,4 @@
-"""Each decision has one owner, so a new GPU vendor, source of torch or project is one new file and its name."""
+"""Each decision has one owner, so a new vendor, source of torch or project takes one file and at most one line."""
 
 import re
 import shutil
@@ -41,14 +41,11 @@ def test_a_new_vendor_source_of_torch_and_project_build_a_wheel_together(world):
         registry = tool / package / "__init__.py"
         text, count = re.subn(rf"^{table}\b.* = \(", rf"\g<0>{entry}, ", registry.read_text(), flags=re.MULTILINE)
         assert count == 1
-        if module:
-            shutil.copy(ADDITIONS / f"{module}.py", tool / package)
-            text = f"from .{module} import {entry.removesuffix('()')}\n{text}"
-        registry.write_text(text)
+        shutil.copy(ADDITIONS / f"{module}.py", tool / package)
+        registry.write_text(f"from .{module} import {entry.removesuffix('()')}\n{text}")
 
     register("toolchains", "acme", "TOOLCHAINS", "Acme()")
     register("plan/torch_sources", "named_python", "READY_MADE", "FromNamedPython")
-    register("projects", None, "PROJECTS", 'Project("fork")')
     recipe = f'distribution = "apex"\norigin = "{world.apex.as_uri()}"\nbuild_options = ["--cuda_ext"]\n'
     (tool / "projects" / "fork.toml").write_text(f"[projects.fork]\n{recipe}ops = ['amp_C']\n")
 
