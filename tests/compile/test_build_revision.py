@@ -84,15 +84,15 @@ def test_the_build_revision_is_raised_when_commands_or_packing_change(world, cal
 
 def anywhere(world, text):
     """The text as it is on every machine."""
-    manifest = world.manifest()
+    # The build is told a version that differs from the wheel's in its last part, the digest.
+    version = re.escape(world.manifest()["wheel"]["version"].rpartition(".")[0]) + r"\.h\w+"
     for pattern, name in (
-        (re.escape(manifest["wheel"]["version"]), "<version>"),
-        (re.escape(manifest["wheel"]["version"].replace("+", "%2B")), "<version>"),
+        (version.replace(r"\+", r"(\+|%2B)"), "<version>"),
         (rf" -[IL]({re.escape(sys.base_prefix)}|/usr)/\S*", ""),
         (r"/[^\s=:\"]*/(scratch|compilers|envs|sdks)/[0-9a-f]{16}", r"<\1>"),
         (rf"(?<==){re.escape(sys.base_prefix)}/include/\w[\w.]*", "<python>"),
         (re.escape(str(world.root)), "<world>"),
-        (r"precompiled/[0-9a-f]{16}/twins/[0-9a-f]{16}", "<twin>"),
+        (r"precompiled/[0-9a-f]{16}/twins/[0-9a-f]{16}", "<replica>"),
         (r"linux-\w+-cpython-3\d+|cpython-3\d+-\w+-linux-gnu|cp3\d+|python3\.\d+", "<abi>"),
         (r"(?<=linux_)(2_\d+_)?\w+", "<platform>"),
     ):
