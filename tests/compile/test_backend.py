@@ -38,10 +38,14 @@ def test_plain_setuptools_compiles_c_through_the_launcher_too(world):
     assert errors and all("read as C" in line for line in errors)
 
 
-def test_an_in_tree_backend_runs_and_its_probes_stay_out_of_the_home_folder(world):
+def test_an_in_tree_backend_runs_with_its_own_modules_and_its_probes_stay_out_of_the_home_folder(world):
     backend = """\
 import os, pathlib
 from setuptools import build_meta
+
+# The driver and the launcher have modules of these names too.
+from dependencies import OWN
+from files import OWN
 
 class Hooks:
     class inner:
@@ -52,7 +56,8 @@ class Hooks:
             return build_meta.build_wheel(*arguments)
 """
     system = '[build-system]\nrequires = []\nbuild-backend = "own:Hooks.inner"\nbackend-path = ["{}"]\n'
-    world.push({"pyproject.toml": system.format("tools/packaging"), "tools/packaging/own.py": backend})
+    modules = dict.fromkeys(("dependencies.py", "files.py"), "OWN = True\n")
+    world.push({"pyproject.toml": system.format("tools/packaging"), "tools/packaging/own.py": backend, **modules})
     user = world.root / "user"
     world.run("build", env={"HOME": user, "TORCH_EXTENSIONS_DIR": user / "named"})
     assert not list(user.rglob("probe"))

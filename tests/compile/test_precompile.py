@@ -27,11 +27,11 @@ def header(tmp_path, monkeypatch, tracer):
     (tmp_path / "scratch/torch").symlink_to(tmp_path / "torch")
     (tmp_path / "scratch/tracer.so").symlink_to(tracer)
     monkeypatch.chdir(tmp_path / "scratch/tree")
-    settings = {"scratch": str(tmp_path / "scratch"), "twins": str(tmp_path / "twins"), "links": ["torch"]}
-    settings |= {"host": {"reads": ""}, "installed": [], "own_code": ""}
+    plan = {"scratch": str(tmp_path / "scratch"), "replicas": str(tmp_path / "replicas"), "links": ["torch"]}
+    plan |= {"header_inputs": {"host": ""}, "installed": [], "own_code": ""}
 
     def header(*flags, variables=()):
-        made = Header(settings, "host", INCLUDES, list(variables), ["g++", *flags, "-I../torch"])
+        made = Header(plan, "host", INCLUDES, list(variables), ["g++", *flags, "-I../torch"])
         assert made.provide(tmp_path / "scratch/tmp/note", wait=True)
         return made
 

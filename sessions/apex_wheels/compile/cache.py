@@ -33,8 +33,13 @@ class CompilerCache:
     variables: dict[str, str] = field(default_factory=dict)
 
     @property
+    def command(self) -> list[str]:
+        """The words that go ahead of a compiler's command."""
+        return [self.program] if self.program else []
+
+    @property
     def takes_header_lists(self) -> bool:
-        """From the compiler, so that it need not preprocess a file before compiling it."""
+        """Whether it takes the compiler's list of headers, and so need not preprocess a file before compiling it."""
         return self.name == "ccache" and "CCACHE_DISABLE" not in self.variables
 
 

@@ -9,11 +9,12 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from apex_wheels.compile.originals import Originals, own_folder
 from apex_wheels.compile.progress import project_files
 from apex_wheels.compile.standalone import cuda_names
+from apex_wheels.compile.standalone.formats import CompiledFile
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.tools import Tools
 from apex_wheels.records.cell import branch_label
@@ -31,15 +32,22 @@ _WITH_MACRO = re.compile(r"(-D|-U)(.*)", re.DOTALL)
 _PLAIN = re.compile(r"-(-?std=.*|xc|fopenmp|pthread)")
 _GPU_CODE = re.compile(rb"__(device|global)__")
 
-Entry = dict[str, Any]
+
+class DatabaseEntry(TypedDict):
+    directory: str
+    file: str
+    arguments: list[str]
 
 
 def write_database(job: Job, tools: Tools, tree: Path, *, finished: bool) -> None:
     """Files that a failed build did not get to keep their entries of the last one."""
-    originals, root = Originals.of(job, tree), _edited_in(job)
+    originals, root, database = Originals.of(job, tree), _edited_in(job), job.result.path / DATABASE
     lasting = functools.cache(lambda path: _lasting(Path(path), tree, root, job.result.path / _COPIES))
-    entries = {entry["file"]: entry for entry in _read(job) if not finished and entry["directory"] == str(root)}
-    entries = {file: entry for file, entry in entries.items() if (tree / os.path.relpath(file, root)).is_file()}
+    entries: dict[str, DatabaseEntry] = {}
+    if not finished:
+        for entry in _read(database):
+            if entry["directory"] == str(root) and (tree / os.path.relpath(entry["file"], root)).is_file():
+                entries[entry["file"]] = entry
 
     def add(name: Path, flags: list[str]) -> None:
         arguments = ["clang" if name.suffix == ".c" else "clang++", *flags, "-c", str(root / name)]
@@ -51,7 +59,8 @@ def write_database(job: Job, tools: Tools, tree: Path, *, finished: bool) -> Non
     for file in files:
         if name := originals.name_of(Path(file["directory"], file["source"])):
             for_gpu = job.toolchain.clangd_flags(tools.sdk, job.family.targets) if file["role"] == "device" else []
-            add(name, flags := [*everywhere, *for_gpu, *_meaningful(file, lasting)])
+            flags = [*everywhere, *for_gpu, *_meaningful(file, lasting)]
+            add(name, flags)
             if for_gpu:
                 by_folder |= dict.fromkeys(name.parents, flags)
     # For a file without an entry, clangd borrows a neighbour's flags but takes the language from the suffix.
@@ -59,25 +68,36 @@ def write_database(job: Job, tools: Tools, tree: Path, *, finished: bool) -> Non
         if str(root / name) not in entries:
             add(name, next(by_folder[folder] for folder in name.parents if folder in by_folder))
     if entries:
-        _write(job, list(entries.values()))
+        _write(database, list(entries.values()))
+        offer_database(job)
 
 
 def offer_database(job: Job, *, moved: bool = False) -> None:
-    """Make the job's the one in the work folder. `moved`: a reused wheel's sources now lie in another folder."""
-    if moved and (entries := _read(job)):
-        before, now = entries[0]["directory"], str(_edited_in(job))
-
-        def move(text: str) -> str:
-            return now + text.removeprefix(before) if f"{text}/".startswith(f"{before}/") else text
-
-        paths = [{key: move(entry[key]) for key in ("directory", "file")} for entry in entries]
-        _write(job, [own | {"arguments": [*map(move, e["arguments"])]} for own, e in zip(paths, entries, strict=True)])
+    """Link the job's database into the work folder. With `moved`, a reused wheel's sources now lie elsewhere."""
     own, link = job.result.path / DATABASE, job.workspace.root / DATABASE
+    if moved:
+        _move_sources(own, str(_edited_in(job)))
     if own.exists() and (link.is_symlink() or not link.exists()):  # a file there is the user's
         partial = link.with_name(f".{uuid.uuid4().hex}.partial")
         with contextlib.suppress(OSError):  # some file systems have no links
             partial.symlink_to(own.relative_to(link.parent))
             partial.replace(link)
+
+
+def _move_sources(database: Path, now: str) -> None:
+    entries = _read(database)
+    if not entries:
+        return
+    before = entries[0]["directory"]
+
+    def move(text: str) -> str:
+        return now + text.removeprefix(before) if f"{text}/".startswith(f"{before}/") else text
+
+    for entry in entries:
+        entry["directory"] = move(entry["directory"])
+        entry["file"] = move(entry["file"])
+        entry["arguments"] = [move(word) for word in entry["arguments"]]
+    _write(database, entries)
 
 
 def _gpu_sources(tree: Path) -> Iterator[Path]:
@@ -90,21 +110,22 @@ def _edited_in(job: Job) -> Path:
     return own_folder(job) or job.workspace.tree(job.project.name, branch_label(job.cell.torch))
 
 
-def _read(job: Job) -> list[Entry]:
+def _read(database: Path) -> list[DatabaseEntry]:
     try:
-        entries = json.loads((job.result.path / DATABASE).read_bytes())
-        return [{key: entry[key] for key in ("directory", "file", "arguments")} for entry in entries]
+        return [
+            DatabaseEntry(directory=entry["directory"], file=entry["file"], arguments=entry["arguments"])
+            for entry in json.loads(database.read_bytes())
+        ]
     except (OSError, ValueError, LookupError, TypeError):
         return []
 
 
-def _write(job: Job, entries: list[Entry]) -> None:
+def _write(database: Path, entries: list[DatabaseEntry]) -> None:
     lines = ",\n".join(json.dumps(entry) for entry in sorted(entries, key=lambda entry: entry["file"]))
-    write_atomic(job.result.path / DATABASE, f"[\n{redact(lines)}\n]\n".encode())
-    offer_database(job)
+    write_atomic(database, f"[\n{redact(lines)}\n]\n".encode())
 
 
-def _meaningful(file: dict[str, Any], lasting: Callable[[str], Path | None]) -> Iterator[str]:
+def _meaningful(file: CompiledFile, lasting: Callable[[str], Path | None]) -> Iterator[str]:
     words = iter(file["command"][1:])
     for word in words:
         if found := _WITH_PATH.fullmatch(word):
@@ -119,7 +140,7 @@ def _meaningful(file: dict[str, Any], lasting: Callable[[str], Path | None]) -> 
 
 
 def _lasting(path: Path, tree: Path, root: Path, copies: Path) -> Path | None:
-    """Where the same lies once the scratch folder is gone."""
+    """Where the file or folder can be found once the scratch folder is gone. This may copy it."""
     real, tree = path.resolve(), tree.resolve()
     if not real.exists():
         return None

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from apex_wheels.compile.launching import Launcher
+from apex_wheels.compile.standalone.formats import CompilerPlan
 from apex_wheels.projects.base import CmakeBuild
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.toolchains import pinned
@@ -20,53 +21,70 @@ _DECLARES_AN_EXTENSION = re.compile(rb"\b(CUDA|Cpp)Extension\(")
 def is_driven_by_cmake(recipe: Recipe, tree: Path) -> bool:
     """scikit-build-core and Meson need no setup.py. One that runs CMake declares no extension of torch's."""
     project = recipe.folder_in(tree)
-    has_build_file = any((project / name).is_file() for name in ("CMakeLists.txt", "meson.build"))
-    if recipe.builder == "cmake" or not (project / "setup.py").is_file():
-        return recipe.builder == "cmake" or has_build_file
+    if recipe.builder == "cmake":
+        return True
+    if not (project / "setup.py").is_file():
+        return any((project / name).is_file() for name in ("CMakeLists.txt", "meson.build"))
     script = (project / "setup.py").read_bytes()
     return bool(_RUNS_CMAKE.search(script)) and not (recipe.ops or _DECLARES_AN_EXTENSION.search(script))
 
 
 def cmake_environment(launcher: Launcher) -> dict[str, str]:
-    job, host, scratch, build = launcher.job, launcher.tools.host, launcher.scratch, launcher.job.lock.build
-    clang_flags = host.flags_for_clang(str(scratch / "host"))
-
-    def compiler(role: str, flags: list[str]) -> dict[str, object]:
-        cache = [launcher.cache.program] if launcher.cache.program else []
-        flags += launcher.python_config_flags(str(scratch))
-        return {"cache": cache, "identity": launcher.identities[role], "flags": flags, "step": launcher.step("step")}
-
-    env = launcher.install(
-        host=compiler("host", [*(["-g"] if build.debug_info else []), *job.recipe.host_flags, *build.host_flags]),
-        device=compiler("device", [*job.recipe.device_flags, *build.device_flags]),
-    )
+    job, host, scratch = launcher.job, launcher.tools.host, launcher.scratch
+    plan = launcher.plan(_compiler_plan(launcher, "host"), _compiler_plan(launcher, "device"))
+    env = launcher.install(plan)
     env |= {
         **{name: value for name, value in os.environ.items() if name.lower() in _NETWORK_VARIABLES},
-        **dict.fromkeys(_LAUNCHER_VARIABLES, str(launcher.entry("launch", "cmake"))),
+        **dict.fromkeys(_LAUNCHER_VARIABLES, str(launcher.entry("launch", "cmake_launcher"))),
         "CMAKE_BUILD_PARALLEL_LEVEL": str(launcher.jobs),
         "SKBUILD_BUILD_DIR": str(scratch / "build"),  # a temporary folder would differ in each build
         "CXX": str(host.program),
-        **({"CC": str(host.c_compiler)} if host.c_compiler else {}),
     }
+    if host.c_compiler:
+        env["CC"] = str(host.c_compiler)
     if link_flags := host.link_flags(str(scratch / "host")):
         # CMake links programs to test the compilers, and the SDK's libraries may need a newer libc than the pinned one.
         env["LDFLAGS"] = " ".join([*link_flags, "-Wl,--allow-shlib-undefined"])
-    device, torch, sdk = launcher.device_program, launcher.tools.python.torch, scratch / "sdk"
-    request = CmakeRequest(sdk, job.family.targets, clang_flags, lambda: launcher.entry(device.name, "cmake", device))
+    env |= _toolchain_variables(launcher)
+    build = CmakeBuild(job.family.chips, scratch / "sdk", host.is_gcc, _entry_for(launcher, host.program), env)
+    return env | job.project.cmake_variables(build)
+
+
+def _compiler_plan(launcher: Launcher, role: str) -> CompilerPlan:
+    return {
+        "program": "",  # CMake names it in each call, and that decides its kind
+        "kind": "",
+        "cache": launcher.cache.command,
+        "stand_in": launcher.stand_in("step"),
+        "identity": launcher.identities[role],
+        "flags": [*launcher.configured_flags(role), *launcher.python_config_flags(str(launcher.scratch))],
+        "hidden_flags": [],
+        "lists_headers": False,
+    }
+
+
+def _entry_for(launcher: Launcher, compiler: Path) -> Path:
+    """A program that leads to the launcher, for a build script that calls this compiler without CMake."""
+    return launcher.entry(compiler.name, "cmake_launcher", compiler)
+
+
+def _toolchain_variables(launcher: Launcher) -> dict[str, str]:
+    """Write the toolchain file. Returns the variables that lead CMake to it, to the SDK and to torch."""
+    job, host, torch, scratch = launcher.job, launcher.tools.host, launcher.tools.python.torch, launcher.scratch
+    sdk, host_headers = scratch / "sdk", host.flags_for_clang(str(scratch / "host"))
+    request = CmakeRequest(sdk, job.family.targets, host_headers, lambda: _entry_for(launcher, launcher.device_program))
     setup = job.toolchain.for_cmake(request)
-    prefixes = [sdk, sdk / "lib" / "cmake", *([torch.folder] if torch else [])]
     settings = dict(setup.settings)
+    prefixes = [sdk, sdk / "lib" / "cmake"]
+    if torch:
+        prefixes.append(torch.folder)
     if host.pinned_folder:  # find_package must not see this machine's libraries either
         settings["CMAKE_FIND_USE_CMAKE_SYSTEM_PATH"] = "OFF"
         prefixes.append(pinned.sysroot(host.pinned_folder) / "usr")
     # A toolchain file is the one way to change CMake's settings whichever program runs it.
     lines = (f'set({name} [==[{value}]==] CACHE STRING "")\n' for name, value in settings.items())
     (scratch / "toolchain.cmake").write_text("".join(lines), encoding="utf-8")
-    env |= setup.variables | {
+    return setup.variables | {
         "CMAKE_TOOLCHAIN_FILE": str(scratch / "toolchain.cmake"),
         "CMAKE_PREFIX_PATH": os.pathsep.join(map(str, prefixes)),
     }
-    host_entry = launcher.entry(host.program.name, "cmake", host.program)
-    return env | job.project.cmake_variables(
-        CmakeBuild(job.family.chips, scratch / "sdk", host.is_gcc, host_entry, env)
-    )

@@ -22,10 +22,15 @@ Remark = tuple[Place, str]
 
 def first_error(lines: list[str], folder: Path, originals: Originals, source: Path | None) -> str | None:
     """`folder` is where the compiler ran, and `source` the file that it was given."""
-    at, error = next(((at, found) for at, line in enumerate(lines) if (found := ERROR.match(line))), (0, None))
-    if error is None:
-        return None
+    for at, line in enumerate(lines):
+        if error := ERROR.match(line):
+            return _describe(error, lines, at, folder, originals, source)
+    return None
 
+
+def _describe(
+    error: re.Match[str], lines: list[str], at: int, folder: Path, originals: Originals, source: Path | None
+) -> str:
     def own(matches: Iterator[re.Match[str]]) -> Iterator[Remark]:
         for match in matches:
             if place := originals.place_of(_place(match, folder)):
@@ -34,11 +39,16 @@ def first_error(lines: list[str], folder: Path, originals: Originals, source: Pa
     reported = _place(error, folder)
     notes = list(itertools.islice(own(_notes(lines, at)), _NOTES_SHOWN))
     place = originals.place_of(reported)
-    if place is None:
-        name = source and originals.name_of(source)
-        whole_file = (Place((originals.folder or Path()) / name, 0) if name else reported, "")
+    if place is None:  # the error lies in another's header, so the nearest place in the project stands for it
         includers = _includers([] if error["nvcc_line"] else lines[:at])  # nvcc names none for its own errors
-        place, _ = notes.pop(0) if notes else next(own(includers), whole_file)
+        nearest = notes.pop(0) if notes else next(own(includers), None)
+        name = originals.name_of(source) if source else None
+        if nearest:
+            place, _ = nearest
+        elif name:
+            place = Place((originals.folder or Path()) / name, 0)
+        else:
+            place = reported
         notes.insert(0, (reported, "the compiler found the error in this header"))
     shown = [f"{place}: {error['text'][:_WIDTH]}", *_excerpt(place)]
     return "\n".join(shown + [f"{where}: note: {text[:_WIDTH]}" for where, text in notes if where != place])
@@ -54,7 +64,7 @@ def _place(match: re.Match[str], folder: Path) -> Place:
 def _notes(lines: list[str], at: int) -> Iterator[re.Match[str]]:
     """The places that led to the error in line `at`, the nearest first."""
     after = itertools.takewhile(lambda line: not _NEXT_MESSAGE.match(line), lines[at + 1 :])
-    notes = [found for line in after if (found := _NOTE.match(line) or _INSTANTIATION.match(line))]
+    notes = list(filter(None, (_NOTE.match(line) or _INSTANTIATION.match(line) for line in after)))
     before = itertools.takewhile(lambda line: not (_NEXT_MESSAGE.match(line) or _NOTE.match(line)), lines[:at][::-1])
     yield from (note for note in notes if "in expansion of" in note["text"])
     yield from filter(None, map(_REQUIRED_FROM.match, reversed(list(before))))

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from apex_wheels.compile.diagnostics import first_error
-from apex_wheels.compile.failure import failed_file, keep_command, output_of, own_words
+from apex_wheels.compile.failure import failed_file, keep_command, lines_about, own_words
 from apex_wheels.compile.launching import Launcher
 from apex_wheels.compile.originals import Originals
-from apex_wheels.compile.progress import compiled_files, object_of, read_plan
-from apex_wheels.compile.standalone.habits import GUESSED_TARGETS
+from apex_wheels.compile.progress import compiled_files, guessed_targets, read_plan
+from apex_wheels.compile.standalone import flags
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.switches import switch_advice
 from apex_wheels.records.settings import Build
@@ -35,7 +35,7 @@ _PATCH = "Change that with a patch: `invoke patch` prepares a tree for it. "
 
 
 def explain(launcher: Launcher, tree: Path, result: process.Result, variables: Mapping[str, str]) -> ApexWheelsError:
-    """`variables` are the recipe's own."""
+    """The error to raise for a failed build. `variables` are the recipe's own."""
     return (
         _wrong_for_the_cell(launcher.job, tree, result)
         or _known_cause(launcher, result)
@@ -56,8 +56,7 @@ def _wrong_for_the_cell(job: Job, tree: Path, result: process.Result) -> StageFa
             "Stopped before compiling: setup.py declared no GPU source file, so the wheel would be for the CPU.",
             f"{advice}If it has no kernels, set `gpu_libraries = []` under {table}.",
         )
-    if (tree.parent / GUESSED_TARGETS).exists():
-        guessed = sorted(set((tree.parent / GUESSED_TARGETS).read_text(encoding="utf-8").split()))
+    if guessed := guessed_targets(tree.parent):
         return StageFailed(
             f"The project compiles for {', '.join(guessed)}, but this cell is for {', '.join(job.family.chips)}. "
             "Macros and files that it chose for its own target would be wrong for the cell's.",
@@ -81,34 +80,45 @@ def _known_cause(launcher: Launcher, result: process.Result) -> ApexWheelsError 
         return known
     killed = next((file["source"] for file in compiled_files(launcher.scratch) if file["code"] == _SIGKILL), None)
     if killed or result.returncode == -9 or _KILLED.search(said):
+        where = f" at {killed}" if killed else ""
         return StageFailed(
-            f"The compiler was killed{f' at {killed}' if killed else ''}, most likely for lack of memory.",
+            f"The compiler was killed{where}, most likely for lack of memory.",
             f"It ran {launcher.jobs} jobs at once. Lower --jobs, or give the machine more memory.",
         )
     return None
 
 
 def _compile_error(launcher: Launcher, tree: Path, result: process.Result, variables: Mapping[str, str]) -> StageFailed:
-    job, scratch, lines = launcher.job, launcher.scratch, (result.stdout + result.stderr).splitlines()
-    folder, source, hints, otherwise = tree, None, [], f"The build backend failed:\n{result.tail(8)}"
+    job, scratch = launcher.job, launcher.scratch
+    lines = (result.stdout + result.stderr).splitlines()
     originals = Originals.of(job, tree)
     if file := failed_file(scratch):
-        folder, lines = Path(file["directory"]), output_of(file, lines)
+        lines = lines_about(file, lines)
+        folder = Path(file["directory"])
         source = folder / file["source"]
-        of_the_cell = launcher.tools.variables(scratch / "sdk") | job.toolchain.target_variables(job.family.targets)
-        script = keep_command(file, scratch, of_the_cell | dict(variables))
-        hints.append(f"To run the failing command again, on the build's copy of the sources: {script}")
-        name = originals.name_of(source) or source
         said = "".join(f"\n{line[:300]}" for line in own_words(lines)[:5])
-        otherwise = f"The compiler exited with {file['code']} on {name}.{said}"
-    others = (lines[at : at + 3] for at, line in enumerate(lines) if _OTHER_ERROR.match(line))
-    cause = first_error(lines, folder, originals, source)
-    cause = cause or "\n".join(text[:300] for text in next(others, ())) or otherwise
+        fallback = f"The compiler exited with {file['code']} on {originals.name_of(source) or source}.{said}"
+        cause = first_error(lines, folder, originals, source) or _other_error(lines) or fallback
+        objects = flags.output_of(file["command"])
+        cell_variables = launcher.tools.variables(scratch / "sdk") | job.toolchain.target_variables(job.family.targets)
+        script = keep_command(file, scratch, cell_variables | dict(variables))
+        again = f"To run the failing command again, on the build's copy of the sources: {script}"
+    else:
+        fallback = f"The build backend failed:\n{result.tail(8)}"
+        cause = first_error(lines, tree, originals, None) or _other_error(lines) or fallback
+        objects = "\n".join(filter(_FAILED_LINK.search, lines))  # a linker's complaint names them
+        again = ""
     advice = job.toolchain.porting_advice(cause) or _where_to_get(launcher, tree, cause)
-    # Each extension's objects lie in a folder of its name, and a linker's complaint names them.
-    paths = object_of(file) if file else "\n".join(line for line in lines if _FAILED_LINK.search(line))
-    without = way_around(job, re.findall(r"(\w+)/", paths))
-    return StageFailed(cause, "\n".join(filter(None, [without, advice, *hints])))
+    without = way_around(job, re.findall(r"(\w+)/", objects))  # each extension's objects lie in a folder of its name
+    return StageFailed(cause, "\n".join(filter(None, [without, advice, again])))
+
+
+def _other_error(lines: list[str]) -> str:
+    """The first error that names no line of a source, such as a linker's, with the two lines after it."""
+    for at, line in enumerate(lines):
+        if _OTHER_ERROR.match(line):
+            return "\n".join(text[:300] for text in lines[at : at + 3])
+    return ""
 
 
 def way_around(job: Job, failed: Iterable[str]) -> str:
@@ -118,8 +128,10 @@ def way_around(job: Job, failed: Iterable[str]) -> str:
         return ""
     cell, build = job.cell, job.build
     command = ["invoke", "build", "--python", cell.python, "--torch", cell.torch, "--gfx", cell.gfx]
-    command += [] if job.project.is_default else ["--project", job.project.name]
-    command += [] if build.ops == Build().ops else ["--ops", ",".join(build.ops)]
+    if not job.project.is_default:
+        command += ["--project", job.project.name]
+    if build.ops != Build().ops:
+        command += ["--ops", ",".join(build.ops)]
     command += ["--skip-ops", ",".join([*build.skip_ops, *ops])]
     return f"The wheel can do without {', '.join(ops)}: {shlex.join(command)}"
 
@@ -128,10 +140,13 @@ def _where_to_get(launcher: Launcher, tree: Path, cause: str) -> str:
     """Advice about something that the build did not find. It is given only where it would help."""
     table = f"[projects.{launcher.job.project}]"
     header, library = _MISSING_HEADER.search(cause), _MISSING_LIBRARY.search(cause)
-    name = header[1] or header[2] if header else f"lib{library[1]}.so" if library else ""
-    if header and (own := next((path for path in tree.rglob("*") if path.as_posix().endswith(f"/{name}")), None)):
-        folder = own.relative_to(tree).as_posix().removesuffix(name) or "."
-        return f'The tree has {own.relative_to(tree)}. Add "-I{folder}" to host_flags and device_flags under {table}.'
+    name = f"lib{library[1]}.so" if library else ""
+    if header:
+        name = header[1] or header[2]
+        own = next((path.relative_to(tree) for path in tree.rglob("*") if path.as_posix().endswith(f"/{name}")), None)
+        if own:
+            folder = own.as_posix().removesuffix(name) or "."
+            return f'The tree has {own}. Add "-I{folder}" to host_flags and device_flags under {table}.'
     if name and launcher.tools.host.pinned_folder and _is_on_this_machine(name):
         return (
             f"This machine has {name}, but the pinned host compiler sees none of its headers and libraries. Name the "

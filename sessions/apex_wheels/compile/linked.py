@@ -6,7 +6,7 @@ from pathlib import Path
 from apex_wheels.binary.libraries import host_libraries
 from apex_wheels.compile.cmake import is_driven_by_cmake
 from apex_wheels.compile.progress import compiled_files
-from apex_wheels.compile.standalone.launcher import LINKED
+from apex_wheels.compile.standalone.files import LINKED
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.switches import switch_advice
 from apex_wheels.system import process
@@ -18,7 +18,10 @@ _CODE_SECTIONS = (".text", ".rodata", ".hip_fatbin", ".nv_fatbin")
 
 
 def refuse_ready_made(job: Job, unpacked: Path) -> None:
-    """`unpacked` lies in the build's scratch folder, and is still as the project made it."""
+    """Raise if the wheel holds a library from elsewhere.
+
+    `unpacked` lies in the build's scratch folder, and is still as the project made it.
+    """
     scratch, allowed = unpacked.parent, job.recipe.ready_made_libraries
     if is_driven_by_cmake(job.recipe, scratch / "tree") and compiled_files(scratch):  # CMake links without the launcher
         return

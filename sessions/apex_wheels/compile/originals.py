@@ -41,19 +41,24 @@ class Originals:
         if _is_generated(compiled):
             name = next((path.relative_to(self.tree) for path in self._converted_to(name)), name)
         # A setup.py may have replaced a link with a copy of its target.
-        if self.folder and (real := (self.folder / name).resolve()).is_relative_to(self.folder):
-            return real.relative_to(self.folder) if (self.tree / real.relative_to(self.folder)).is_file() else name
+        if self.folder:
+            real = (self.folder / name).resolve()
+            if real.is_relative_to(self.folder) and (self.tree / real.relative_to(self.folder)).is_file():
+                return real.relative_to(self.folder)
         return name
 
     def place_of(self, compiled: Place) -> Place | None:
-        if (name := self.name_of(compiled.file)) is None:
+        name = self.name_of(compiled.file)
+        if name is None:
             return None
         converted, patched = _lines(compiled.file), _lines(self.tree / name)
         if not 0 < compiled.line <= len(converted):  # after a #line directive
             return Place(name, compiled.line, compiled.column)
         line = _counterpart(list(map(_as_hip, converted)), list(map(_as_hip, patched)), compiled.line - 1)
         text = patched[line]
-        column = compiled.column and _counterpart(converted[compiled.line - 1], text, compiled.column - 1) + 1
+        column = 0
+        if compiled.column:
+            column = _counterpart(converted[compiled.line - 1], text, compiled.column - 1) + 1
         if not (self.folder and (self.folder / name).is_file()):
             return Place(name, line + 1, column, text)
         own = _lines(self.folder / name)

@@ -17,7 +17,7 @@ RECORD = "outside.json"
 # The parts of the cache that hold what this tool installed. A wheel's inputs name each of them.
 _INSTALLED = ("envs", "sdks", "compilers", "precompiled", "git")
 _LISTING = "folder of "
-_OF_PROGRAMS = _STARTED, _NOT_STARTED, _CONNECTED = "e", "f", "n"  # the letters of children.c's records
+_STARTED, _NOT_STARTED, _CONNECTED = "e", "f", "n"  # the letters of children.c's records
 _LINKER_CACHE_READER = "ldconfig"  # a static program, which Python asks for the machine's libraries
 
 
@@ -40,6 +40,7 @@ def record(scratch: Path, cache: Path, started: int, results: Path, *, downloads
 
 
 def changes(results: Path) -> list[str]:
+    """The recorded paths that are no longer as the build saw them."""
     try:
         before: dict[str, str] = dict(json.loads((results / RECORD).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -49,19 +50,24 @@ def changes(results: Path) -> list[str]:
 
 def _untraced(records: set[tuple[str, str]]) -> list[str]:
     """The programs that were started, and of which the tracer heard nothing."""
-    started, failed, heard = (
-        {path for letter, path in records if letter == wanted} for wanted in (_STARTED, _NOT_STARTED, traces.RUN)
-    )
-    names = {Path(path).name for path in started - failed}
-    return sorted(names - {Path(path).name for path in heard} - {_LINKER_CACHE_READER})
+
+    def paths(wanted: str) -> set[str]:
+        return {path for letter, path in records if letter == wanted}
+
+    started = {Path(path).name for path in paths(_STARTED) - paths(_NOT_STARTED)}
+    heard = {Path(path).name for path in paths(traces.RUN)}
+    return sorted(started - heard - {_LINKER_CACHE_READER})
 
 
 def _leaving(records: set[tuple[str, str]], scratch: Path, ours: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """The records of the paths that lead out of the folders in `ours`."""
     real_folder = functools.cache(os.path.realpath)
     for letter, path in records:
-        if letter in (traces.WRITTEN, *_OF_PROGRAMS) or "/__pycache__" in path:  # Python examines the source
+        if letter in (traces.WRITTEN, _STARTED, _NOT_STARTED, _CONNECTED):
             continue
-        in_scratch = path.startswith(ours[0])
+        if "/__pycache__" in path:  # Python examines the source too
+            continue
+        in_scratch = path.startswith(f"{scratch}/")
         if not in_scratch and path.startswith(ours):
             continue
         folder, _, name = path.rpartition("/")

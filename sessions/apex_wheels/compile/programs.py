@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from apex_wheels.compile.launching import STANDALONE
-from apex_wheels.compile.standalone.habits import CELL, STAND_INS
+from apex_wheels.compile.standalone.files import CELL, STAND_INS
 from apex_wheels.plan.job import Job
-from apex_wheels.plan.tools import Tools
 from apex_wheels.system.scripts import write_alias, write_script
 
 # Every builder has these, or cannot build at all.
@@ -34,18 +33,20 @@ esac
 """
 
 
-def surroundings(job: Job, tools: Tools, tree: Path, env: Mapping[str, str], *, cmake: bool) -> dict[str, str]:
-    """Lay them out beside the tree. Returns `env`, changed so that it leads to them."""
+def surroundings(job: Job, scripts: Path, tree: Path, env: Mapping[str, str], *, cmake: bool) -> dict[str, str]:
+    """Lay the programs and the GPU's description out beside the tree. Returns `env`, changed to lead to them.
+
+    `scripts` is the folder with the programs of the cell's Python.
+    """
     scratch, toolchain, targets = tree.parent, job.toolchain, job.family.targets
     stand_ins, site = scratch / STAND_INS, scratch / "site"
     gpu_programs = toolchain.gpu_programs(targets)
     for name, output in gpu_programs.items():
         write_script(stand_ins / name, f"#!/bin/sh\nprintf '%s\\n' {shlex.quote(output)}\n")
-    compilers = dict.fromkeys(("c++", "g++"), env["CXX"]) | dict.fromkeys(("cc", "gcc"), env.get("APEX_WHEELS_CC", ""))
-    for name, entry in compilers.items():
-        if entry:
-            write_alias(stand_ins / name, [entry])
-    # Such a project looks for nvcc to decide whether it builds its kernels. CMake would go on to test the compiler.
+    for name, variable in (("c++", "CXX"), ("g++", "CXX"), ("cc", "APEX_WHEELS_CC"), ("gcc", "APEX_WHEELS_CC")):
+        if env.get(variable):
+            write_alias(stand_ins / name, [env[variable]])
+    # A project for CUDA alone builds its kernels only if it finds nvcc. CMake would go on to test that compiler.
     pretends_cuda = toolchain.needs_hipify and not cmake and _knows_only_cuda(job.recipe.folder_in(tree))
     variables = _pretend_cuda(scratch, env["PYTORCH_NVCC"]) if pretends_cuda else {}
     cell = {
@@ -63,7 +64,7 @@ def surroundings(job: Job, tools: Tools, tree: Path, env: Mapping[str, str], *, 
     site.mkdir()
     shutil.copyfile(STANDALONE / "cell_gpu.py", site / "sitecustomize.py")
     programs = _link_programs(scratch / "programs", job.recipe.programs)
-    search_paths = {"PATH": [stand_ins, tools.python.scripts, scratch / "sdk" / "bin", programs], "PYTHONPATH": [site]}
+    search_paths = {"PATH": [stand_ins, scripts, scratch / "sdk" / "bin", programs], "PYTHONPATH": [site]}
     for name, folders in search_paths.items():
         of_the_recipe = [env[name]] if name in job.recipe.env else []
         variables[name] = os.pathsep.join([*map(str, folders), *of_the_recipe])
@@ -91,7 +92,8 @@ def _programs_on_path(wanted: re.Pattern[str]) -> Iterator[Path]:
 def _knows_only_cuda(project: Path) -> bool:
     """Whether neither setup.py nor the project's modules that it imports say a word about ROCm."""
     scripts = list(project.glob("setup.py"))
-    for name in {found.decode() for script in scripts for found in _IMPORTED.findall(script.read_bytes())}:
+    imported = {name.decode() for script in scripts for name in _IMPORTED.findall(script.read_bytes())}
+    for name in imported:
         scripts += [*project.glob(f"{name}.py"), *project.glob(f"{name}/*.py")]
     return not any(_KNOWS_ROCM.search(script.read_bytes()) for script in scripts)
 

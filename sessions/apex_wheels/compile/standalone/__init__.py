@@ -1,1 +1,1 @@
-"""Scripts for a cell's own interpreter. They import nothing from this package."""
+"""Code that runs inside a build. It imports nothing from the rest of this tool, and `start.py` starts it."""

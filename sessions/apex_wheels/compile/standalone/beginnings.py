@@ -53,8 +53,10 @@ def _flags_of(extension: Any, role: str) -> str:
 
 
 def _of_device_file(source: Path) -> list[str]:
-    names = list(itertools.dropwhile(_RUNTIME.__eq__, _leading_includes(source)))
-    return [_RUNTIME, names[0], *itertools.takewhile(_is_read_once, names[1:])] if names[:1] == ["ATen/ATen.h"] else []
+    names = list(itertools.dropwhile(lambda name: name == _RUNTIME, _leading_includes(source)))
+    if names[:1] != ["ATen/ATen.h"]:
+        return []
+    return [_RUNTIME, names[0], *itertools.takewhile(_is_read_once, names[1:])]
 
 
 def _is_read_once(name: str) -> bool:
@@ -94,15 +96,21 @@ def _outside_includes(file: Path, folders: list[Path], macros: set[str], visited
         elif word == "endif" and conditions:
             conditions.pop()
         elif all(conditions) and included:
-            own = next(filter(Path.is_file, (folder / included[1] for folder in (file.parent, *folders))), None)
+            candidates = (folder / included[1] for folder in (file.parent, *folders))
+            own = next(filter(Path.is_file, candidates), None)
             yield from _outside_includes(own, folders, macros, visited) if own else [included[1]]
         elif all(conditions) and not directive:
             yield _CODE
 
 
 def _leading_includes(source: Path) -> list[str]:
-    matches = map(_ONE_INCLUDE.match, filter(str.strip, _code_of(source).splitlines()))
-    return [match[1] for match in itertools.takewhile(bool, matches) if match]
+    names = []
+    for line in filter(str.strip, _code_of(source).splitlines()):
+        included = _ONE_INCLUDE.match(line)
+        if not included:
+            break
+        names.append(included[1])
+    return names
 
 
 def _code_of(file: Path) -> str:

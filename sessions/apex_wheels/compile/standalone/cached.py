@@ -7,19 +7,34 @@ its compiler touched, appended to its bytes, and the account is checked when the
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Literal
 
-if TYPE_CHECKING or __package__:
-    from . import system, traces
-else:
-    import system
-    import traces
+from . import system, traces
 
 _MARK = b"\0seen by the compiler\0"  # JSON holds no zero byte
 _MOST_TRIES = 8
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What the launcher tells miss.py. It passes the cache unseen, in the variable APEX_WHEELS_STEP."""
+
+    role: str
+    source: str
+    as_given: bool = False  # CMake's commands are run as they are
+    precompiled: str = ""  # the text of the file's precompiled header, if it gets one
+    from_variables: Sequence[str] = ()  # more flags, which the compiler reads itself
+    lists_headers: bool = False  # the cache wants a list of the headers
+    key: str = ""  # a digest of all that the cache knows of the file, but for its headers and its targets
+    only_pass: str = ""  # empty for the whole file
+    bitcode: bool = False  # a device pass stops before machine code
+    may_wait: bool = True  # for another compiler that is doing the same work
+
+    def as_json(self) -> str:
+        return json.dumps(vars(self))
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,16 @@ class Answer:
     peak_kib: int
     events: list[str]  # the words that the cache and the launcher wrote to the file in APEX_WHEELS_EVENTS
     seen: traces.Seen
+
+    @property
+    def outcome(self) -> Literal["hit", "miss", "uncached"]:
+        if "compiled" not in self.events:
+            return "hit"
+        return "miss" if "preprocessed" in self.events or "cache_miss" in self.events else "uncached"
+
+    def details(self, prefix: str) -> list[str]:
+        """What follows the prefix in each event that has it, such as the target in `pass:gfx942`."""
+        return sorted({event.removeprefix(prefix) for event in self.events if event.startswith(prefix)})
 
 
 def attach(output: str, seen: traces.Seen) -> None:
@@ -62,12 +87,14 @@ def fetch(
             "SCCACHE_C_CUSTOM_CACHE_BUSTER": identity,
         }
         code, peak_kib = system.spawn([*cache, *command], errors, {**env, **variables})
-        answer = Answer(code, peak_kib, events.read_text().split(), {} if code else detach(output))
+        seen = detach(output) if code == 0 else {}
+        answer = Answer(code, peak_kib, events.read_text().split(), seen)
         changed = {} if "compiled" in answer.events else traces.differences(scratch, answer.seen)
         if not changed:
             break
         # The present state gets an entry of its own, so that going back to the earlier one is a hit too.
         identity = system.digest(identity, changed)
-        if "tree" in changed or tries == _MOST_TRIES - 1:
+        was_untraced = "tree" in changed
+        if was_untraced or tries == _MOST_TRIES - 1:
             cache = []
     return answer

@@ -33,8 +33,9 @@ def main(torch_folder: Path, folder: Path) -> None:
         for name in (path.relative_to(include).as_posix() for path in include.glob(pattern)):
             headers[name.replace("hip", "cuda").replace("HIP", "CUDA").replace("THH", "THC")] = name
     for cuda, hip in table.items():
-        if (old := _HEADER.fullmatch(cuda)) and (new := _HEADER.fullmatch(hip)):
-            headers[old[1]] = new[1]
+        cuda_header, hip_header = _HEADER.fullmatch(cuda), _HEADER.fullmatch(hip)
+        if cuda_header and hip_header:
+            headers[cuda_header[1]] = hip_header[1]
         elif re.fullmatch(r"\w+", cuda) and not _LEFT_ALONE.fullmatch(cuda):
             macros[cuda] = hip
         elif re.fullmatch(r"cuda::\w*CUDA\w+", cuda):

@@ -3,12 +3,8 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or __package__:
-    from . import spelling
-else:
-    import spelling
+from . import spelling
 
 # Guessed from the build host, or decided by the cell.
 _DROPPED = re.compile(
@@ -35,6 +31,18 @@ WAVEFRONT_HEADER = """\
 #define ROCM_WAVEFRONT_SIZE 32
 #endif
 """
+
+
+def output_of(arguments: list[str]) -> str:
+    """The file that the command writes. It is empty if the command names none."""
+    return arguments[arguments.index("-o") + 1] if "-o" in arguments[:-1] else ""
+
+
+def split_command(arguments: list[str], source: str) -> tuple[list[str], str]:
+    """The flags and the output of a command that compiles `source`."""
+    at = arguments.index("-o")
+    others = arguments[:at] + arguments[at + 2 :]
+    return [word for word in others if word not in ("-c", source)], arguments[at + 1]
 
 
 def wavefront_flags(targets: list[str], mixed_header: str) -> list[str]:
@@ -70,11 +78,11 @@ def for_compiling(arguments: list[str], standard: int, wavefront: list[str]) -> 
 
 
 def for_linking(arguments: list[str]) -> list[str]:
-    """Without search paths into this machine."""
+    """The command without its search paths into this machine."""
     return [word for word in arguments if not re.fullmatch(r"-Wl,(--enable-new-dtags,)?(--?rpath[,=]|-R)/[^,]*", word)]
 
 
-def relocate(argument: str, places: list[list[str]]) -> str:
+def relocate(argument: str, places: Sequence[tuple[str, str]]) -> str:
     """Swap an absolute folder for its stand-in, which is the same in every cell."""
     option = next((option for option in ("-I", "-L", "-isystem") if argument.startswith(option)), "")
     path = argument[len(option) :]

@@ -5,19 +5,9 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING or __package__:
-    from . import nvcc_flags, system
-else:
-    import nvcc_flags
-    import system
-
-# In the build's scratch folder.
-CELL = "cell.json"
-STAND_INS = "stand-ins"  # the programs that lead PATH
-CHANGED_FLAGS = "changed-flags.txt"
-GUESSED_TARGETS = "guessed-targets.txt"
+from . import files, nvcc_flags, system
 
 # With these, the linker adds code that changes the floating-point mode of the whole process when the library loads.
 _SETS_FLOAT_MODE = re.compile(r"-ffast-math|-Ofast|-funsafe-math-optimizations|-mdaz-ftz|-mpc(32|64|80)")
@@ -26,11 +16,12 @@ _CHIP = re.compile(r"gfx(?:9[0-9a-f]{2}|1[0-9a-f]{3})(?![0-9a-f])")
 _UNLINKED_GPU_CODE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__hip|\.llvm\.offloading")  # the names of its sections
 
 
-def adapt(scratch: str, role: str, arguments: list[str]) -> tuple[str, list[str]]:
+def adapt(scratch: str, role: str, arguments: list[str]) -> list[str]:
+    """The command, put right. Each change is noted for the user."""
     folder = Path(scratch)
-    cell = json.loads((folder / CELL).read_bytes())
+    cell = json.loads((folder / files.CELL).read_bytes())
     # A compiler that calls `gcc` itself must not come back to the launcher.
-    os.environ["PATH"] = os.environ.get("PATH", "").removeprefix(f"{folder / STAND_INS}{os.pathsep}")
+    os.environ["PATH"] = os.environ.get("PATH", "").removeprefix(f"{folder / files.STAND_INS}{os.pathsep}")
     changes: list[str] = []
     if "-shared" in arguments:
         changes = [f"{word} was dropped when linking" for word in arguments if _SETS_FLOAT_MODE.fullmatch(word)]
@@ -45,8 +36,8 @@ def adapt(scratch: str, role: str, arguments: list[str]) -> tuple[str, list[str]
     if cell["hip"] and role in ("host", "c") and "-shared" in arguments:
         arguments = _with_gpu_code_linked(folder, cell, arguments)
     for change in changes:
-        system.append_line(folder / CHANGED_FLAGS, change)
-    return role, arguments
+        system.append_line(folder / files.CHANGED_FLAGS, change)
+    return arguments
 
 
 def uncovered(chips: list[str], named: list[str]) -> list[str]:
@@ -60,12 +51,13 @@ def uncovered(chips: list[str], named: list[str]) -> list[str]:
 
 def _stop_at_a_guess(folder: Path, cell: dict[str, Any], arguments: list[str]) -> None:
     """The launcher swaps a project's targets for the cell's, but not the macros and files that it chose for them."""
-    if cell["targets_may_be_swapped"] or any(word.startswith(f"{folder}/tmp/") for word in arguments):  # or a probe
+    is_probe = any(word.startswith(f"{folder}/tmp/") for word in arguments)
+    if cell["targets_may_be_swapped"] or is_probe:
         return
     for kind in (_NAMES_TARGETS, "-D"):
         named = [chip for word in arguments if word.startswith(kind) for chip in _CHIP.findall(word)]
         if named and uncovered(cell["chips"], named):
-            system.append_line(folder / GUESSED_TARGETS, " ".join(named))
+            system.append_line(folder / files.GUESSED_TARGETS, " ".join(named))
             sys.exit(f"The project compiles for {', '.join(named)}, and the cell is for {', '.join(cell['chips'])}.")
 
 

@@ -31,5 +31,5 @@ def launches_kernels(extension: Any, tree: Path) -> bool:
 
 
 def needs_gpu_code(extension: Any, tree: Path = Path(), *, required: bool) -> bool:
-    """A recipe's default ops get no benefit of the doubt."""
+    """With `required`, a device source is enough, even if no launch is found in it."""
     return bool(device_sources(extension)) and (required or launches_kernels(extension, tree))

@@ -1,4 +1,9 @@
-"""The cache missed. Flags added here are hidden from it, and are part of the compiler's identity instead."""
+"""The compiler cache runs this in place of the compiler when it lacks an object: PLAN ARGUMENTS...
+
+Flags that are added here are hidden from the cache, and are part of the compiler's identity instead.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import json
@@ -7,169 +12,194 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or __package__:
-    from . import cached, dependencies, passes, precompile, system, traces
-else:
-    import cached
-    import dependencies
-    import passes
-    import precompile
-    import system
-    import traces
+from . import cached, dependencies, flags, passes, precompile, system, traces
 
-Settings = dict[str, Any]
-Outcome = tuple[int, traces.Seen]  # the exit code, and what was seen if that is 0
+if TYPE_CHECKING:
+    from .formats import ExtensionsPlan, LauncherPlan
+
+Outcome = tuple[int, traces.Seen]  # the exit code, and what the compiler saw if that is 0
 
 
-@dataclass(frozen=True)
-class Step:
-    role: str
-    source: str
-    as_given: bool = False  # CMake's commands are run as they are
-    precompiled: str = ""  # the text of its header, if it gets one
-    from_variables: tuple[str, ...] = ()  # more flags, which the compiler reads itself
-    listed: bool = False  # the cache wants a list of the headers
-    key: str = ""  # all that the cache knows of it, but for its headers and its targets
-    only: str = ""  # the one pass to compile
-    bitcode: bool = False  # a device pass stops before machine code
-    wait: bool = True
+def main(plan_path: str, *given: str) -> int:
+    plan = json.loads(Path(plan_path).read_bytes())  # an ExtensionsPlan, unless the command is CMake's
+    compilation = cached.Compilation(**json.loads(os.environ["APEX_WHEELS_STEP"]))
+    arguments, header_list = list(given), ""
+    if compilation.lists_headers:
+        arguments, header_list = dependencies.take_from(arguments)
+    file_flags, output = flags.split_command(arguments, compilation.source)
 
-
-def compile_for_real(settings: Settings, arguments: list[str]) -> int:
-    step = Step(**json.loads(os.environ["APEX_WHEELS_STEP"]))
-    arguments, header_list = dependencies.take_from(arguments) if step.listed else (arguments, "")
-    at = arguments.index("-o")
-    output = arguments[at + 1]
-    flags = [word for word in arguments[:at] + arguments[at + 2 :] if word not in ("-c", step.source)]
-    with _job_slot(settings, step), tempfile.TemporaryDirectory(dir=Path(settings["scratch"], "tmp")) as name:
-        errors = Path(name, "errors")
-        if step.as_given:
-            code, seen = _traced(settings, step, [os.environ["APEX_WHEELS_COMPILER"], *arguments], output, errors)
-        elif joining := _plan_passes(settings, step, flags, Path(name)):
-            code, seen = _compile_in_passes(settings, step, flags, output, joining, Path(name))
+    with _job_slot(plan, compilation), tempfile.TemporaryDirectory(dir=Path(plan["scratch"], "tmp")) as name:
+        folder, errors = Path(name), Path(name, "errors")
+        if compilation.as_given:
+            command = [os.environ["APEX_WHEELS_COMPILER"], *arguments]
+            code, seen = _run_traced(plan, command, compilation.source, output, errors)
+        elif joining := _plan_passes(plan, compilation, file_flags, folder):
+            code, seen = _compile_in_passes(plan, compilation, file_flags, output, joining, folder)
         else:
-            code, seen = _compile(settings, step, flags, output, errors)
-        sys.stderr.buffer.write(errors.read_bytes() if errors.exists() else b"")
+            code, seen = _compile(plan, compilation, file_flags, output, errors)
+        if errors.exists():
+            sys.stderr.buffer.write(errors.read_bytes())
     if code == 0:
         cached.attach(output, seen)
         if header_list:
-            paths = (os.path.join(os.path.relpath(settings["scratch"]), name) for name in traces.files_read(seen))  # noqa: PTH118
-            dependencies.write(Path(header_list), paths)
+            scratch = os.path.relpath(plan["scratch"])
+            headers = (os.path.join(scratch, name) for name in traces.files_read(seen))  # noqa: PTH118 - speed
+            dependencies.write(Path(header_list), headers)
     return code
 
 
 @contextlib.contextmanager
-def _job_slot(settings: Settings, step: Step) -> Iterator[None]:
-    """Only a miss waits for one. A pass runs in a slot that its file holds."""
-    if step.only:
+def _job_slot(plan: LauncherPlan, compilation: cached.Compilation) -> Iterator[None]:
+    """Wait until this machine has room for another compiler. A pass runs in a slot that its file holds."""
+    if compilation.only_pass:
         yield
         return
-    with system.job_slot(Path(settings["slots"]), settings["jobs"]):
-        Path(os.environ["APEX_WHEELS_NOTE"]).write_text(Path(step.source).name, encoding="utf-8")
-        _tell(f"began:{time.monotonic()}")
+    with system.job_slot(Path(plan["slots"]), plan["jobs"]):
+        Path(os.environ["APEX_WHEELS_NOTE"]).write_text(Path(compilation.source).name, encoding="utf-8")
+        _note_event(f"began:{time.monotonic()}")
         yield
 
 
-def _plan_passes(settings: Settings, step: Step, flags: list[str], folder: Path) -> passes.Joining | None:
-    compiler = settings[step.role]
-    if step.only or step.role != "device" or compiler["type"] != "clang":
+def _plan_passes(
+    plan: LauncherPlan, compilation: cached.Compilation, file_flags: list[str], folder: Path
+) -> passes.Joining | None:
+    """How to join the file's passes. None if it is to be compiled in one piece."""
+    compiler = plan["compilers"][compilation.role]
+    if compilation.only_pass or compilation.role != "device" or compiler["kind"] != "clang":
         return None
+    command = [compiler["program"], *file_flags, *compiler["hidden_flags"]]
     try:
-        return passes.plan([compiler["compiler"], *flags, *compiler["hidden_flags"]], step.from_variables, folder)
+        return passes.plan(command, compilation.from_variables, folder)
     except passes.CannotSplit as reason:
-        _tell(f"whole:{reason}")
+        _note_event(f"whole:{reason}")
         return None
 
 
 def _compile_in_passes(
-    settings: Settings, step: Step, flags: list[str], output: str, joining: passes.Joining, folder: Path
+    plan: ExtensionsPlan,
+    compilation: cached.Compilation,
+    file_flags: list[str],
+    output: str,
+    joining: passes.Joining,
+    folder: Path,
 ) -> Outcome:
-    compiler, names, flags = settings[step.role], passes.names(flags), passes.without_targets(flags)
+    """Each pass leaves NAME.o and NAME.log in `folder`."""
+    names, pass_flags = passes.names(file_flags), passes.without_targets(file_flags)
     seen_by_pass: dict[str, traces.Seen] = {}
+    # Only a cache that takes lists of headers can keep the passes apart.
+    make_pass = _fetch_pass if compilation.lists_headers else _compile
 
-    def run(name: str, wait: bool) -> int:
-        one = replace(step, only=name, bitcode=joining.takes_bitcode, wait=wait)
-        part, errors = os.path.relpath(folder / name), folder / f"{name}.log"
-        if not step.listed:
-            code, seen_by_pass[name] = _compile(settings, one, flags, f"{part}.o", errors)
-            return code
-        # ccache turns itself off for the programs that it starts.
-        env = {variable: value for variable, value in os.environ.items() if variable != "CCACHE_DISABLE"}
-        env["APEX_WHEELS_STEP"] = json.dumps(asdict(one))
-        env["APEX_WHEELS_PREPROCESSING"] += f" {' '.join(passes.choosing(name))}"
-        identity = f"{os.environ['APEX_WHEELS_IDENTITY']} {name} {one.bitcode}"
-        command = [compiler["step"], *flags, *dependencies.for_cache(f"{part}.d"), "-c", step.source, "-o", f"{part}.o"]
-        with system.locked(Path(settings["turns"], system.digest(step.key, name)), wait=wait) as held:
-            if not held:
-                return passes.BUSY
-            answer = cached.fetch(settings["scratch"], compiler["cache"], command, identity, env, errors)
-        _tell(" ".join(event for event in answer.events if event.startswith(("pass:", "precompiled"))))
-        seen_by_pass[name] = answer.seen
-        return answer.code
+    def run(name: str, may_wait: bool) -> int:
+        one_pass = replace(compilation, only_pass=name, bitcode=joining.takes_bitcode, may_wait=may_wait)
+        pass_output = os.path.relpath(folder / f"{name}.o")
+        code, seen_by_pass[name] = make_pass(plan, one_pass, pass_flags, pass_output, folder / f"{name}.log")
+        return code
 
-    failure = passes.run_all(names, run, Path(settings["slots"]), settings["jobs"])
-    for name in failure[:1] if failure else names:
-        sys.stderr.buffer.write((folder / f"{name}.log").read_bytes())
+    failure = passes.run_all(names, run, Path(plan["slots"]), plan["jobs"])
     if failure:
-        return failure[1], {}
-    return passes.join(joining, settings["objcopy"], folder, output), traces.union(seen_by_pass.values())
+        name, code = failure
+        sys.stderr.buffer.write((folder / f"{name}.log").read_bytes())
+        return code, {}
+    for name in names:
+        sys.stderr.buffer.write((folder / f"{name}.log").read_bytes())
+    return passes.join(joining, plan["objcopy"], folder, output), traces.union(seen_by_pass.values())
 
 
-def _compile(settings: Settings, step: Step, flags: list[str], output: str, errors: Path) -> Outcome:
-    """A whole file, or one pass of it."""
-    compiler = settings[step.role]
-    command = [compiler["compiler"], *flags, *compiler["hidden_flags"]]
-    tail = ["-c", step.source, "-o", output]
-    if step.only:
-        _tell(f"pass:{step.only}")
-        command = [*passes.without_targets(command), *passes.choosing(step.only)]
-        tail += passes.writing(step.only, step.bitcode)
+def _fetch_pass(
+    plan: ExtensionsPlan, compilation: cached.Compilation, file_flags: list[str], output: str, errors: Path
+) -> Outcome:
+    """Ask the cache for one pass. If the cache lacks that too, it starts this program again."""
+    compiler, name = plan["compilers"][compilation.role], compilation.only_pass
+    env = dict(os.environ)
+    env.pop("CCACHE_DISABLE", None)  # ccache turns itself off for the programs that it starts
+    env["APEX_WHEELS_STEP"] = compilation.as_json()
+    env["APEX_WHEELS_PREPROCESSING"] += f" {' '.join(passes.choosing(name))}"
+    identity = f"{os.environ['APEX_WHEELS_IDENTITY']} {name} {compilation.bitcode}"
+    cache_flags = dependencies.for_cache(f"{output.removesuffix('.o')}.d")
+    command = [compiler["stand_in"], *file_flags, *cache_flags, "-c", compilation.source, "-o", output]
+    turn = Path(plan["turns"], system.digest(compilation.key, name))
+    with system.locked(turn, wait=compilation.may_wait) as held:
+        if not held:
+            return passes.BUSY, {}
+        answer = cached.fetch(plan["scratch"], compiler["cache"], command, identity, env, errors)
+    _note_event(" ".join(event for event in answer.events if event.startswith(("pass:", "precompiled"))))
+    return answer.code, answer.seen
 
-    headers = _headers_for(settings, step, command, errors.parent)
-    note = Path(os.environ["APEX_WHEELS_NOTE"])
-    busy = [header for header in headers.values() if not header.provide(note, wait=False)]
-    if not all(header.provide(note, wait=step.wait) for header in busy):
+
+def _compile(
+    plan: ExtensionsPlan, compilation: cached.Compilation, file_flags: list[str], output: str, errors: Path
+) -> Outcome:
+    """Run the compiler on a whole file, or on one pass of it, with precompiled headers where they suit."""
+    compiler, source = plan["compilers"][compilation.role], compilation.source
+    command = [compiler["program"], *file_flags, *compiler["hidden_flags"]]
+    ending = ["-c", source, "-o", output]
+    if compilation.only_pass:
+        _note_event(f"pass:{compilation.only_pass}")
+        command = [*passes.without_targets(command), *passes.choosing(compilation.only_pass)]
+        ending += passes.writing(compilation.only_pass, compilation.bitcode)
+
+    headers = _headers_for(plan, compilation, command, errors.parent)
+    if not _provide(list(headers.values()), compilation.may_wait):
         return passes.BUSY, {}
-    accounts = [header.account(step.source) for header in headers.values()]
+    accounts = [header.account(source) for header in headers.values()]
     if accounts and all(accounts):
-        using = [word for limit, each in headers.items() for word in (limit, f"--include={each.path}") if word]
-        maps = [flag for header in headers.values() for flag in header.prefix_maps]
-        code, seen = _traced(settings, step, [*command, *using, *maps, *tail], output, errors)
+        code, seen = _run_traced(plan, [*command, *_flags_to_use(headers), *ending], source, output, errors)
         said = errors.read_text(errors="surrogateescape")
-        if code == 0 or code > 128 or not precompile.was_refused(said):
-            _tell("precompiled")
+        was_killed = code > 128
+        if code == 0 or was_killed or not precompile.was_refused(said):
+            _note_event("precompiled")
             for header in headers.values():
                 said = header.in_scratch(said)
             errors.write_text(said, errors="surrogateescape")
             return code, traces.union([*accounts, seen])
-    return _traced(settings, step, [*command, *tail], output, errors)
+    return _run_traced(plan, [*command, *ending], source, output, errors)
 
 
-def _headers_for(settings: Settings, step: Step, command: list[str], folder: Path) -> dict[str, precompile.Header]:
-    """Each precompiled header that the command needs, under the flag that limits it to its pass."""
-    if not step.precompiled:
+def _headers_for(
+    plan: ExtensionsPlan, compilation: cached.Compilation, command: list[str], folder: Path
+) -> dict[str, precompile.Header]:
+    """The precompiled headers that the command needs, by pass. The key is empty if the command has only one pass."""
+    role, text = compilation.role, compilation.precompiled
+    if not text:
         return {}
-    if step.role == "host" and not precompile.changes_nothing(step.precompiled, command, step.source, folder):
+    if role == "host" and not precompile.changes_nothing(text, command, compilation.source, folder):
         return {}
     commands = {"": command}
-    if step.role == "device" and not step.only:
+    if role == "device" and not compilation.only_pass:
         common = passes.without_targets(command)
-        commands = {f"-Xarch_{name}": [*common, *passes.choosing(name)] for name in passes.names(command)}
-    more = list(step.from_variables)
-    return {
-        limit: precompile.Header(settings, step.role, step.precompiled, more, each) for limit, each in commands.items()
-    }
+        commands = {name: [*common, *passes.choosing(name)] for name in passes.names(command)}
+    from_variables = list(compilation.from_variables)
+    return {name: precompile.Header(plan, role, text, from_variables, each) for name, each in commands.items()}
 
 
-def _traced(settings: Settings, step: Step, command: list[str], output: str, errors: Path) -> Outcome:
-    trace = traces.Trace(settings, settings["scratch"], errors.with_suffix(".trace"))
+def _provide(headers: list[precompile.Header], may_wait: bool) -> bool:
+    """Make those that nobody else is making, and only then wait for the others. Returns whether all are done."""
+    note = Path(os.environ["APEX_WHEELS_NOTE"])
+    busy = [header for header in headers if not header.provide(note, wait=False)]
+    return all(header.provide(note, wait=may_wait) for header in busy)
+
+
+def _flags_to_use(headers: dict[str, precompile.Header]) -> list[str]:
+    includes, prefix_maps = [], []
+    for pass_name, header in headers.items():
+        if pass_name:
+            includes.append(f"-Xarch_{pass_name}")
+        includes.append(f"--include={header.path}")
+        prefix_maps += header.prefix_maps
+    return [*includes, *prefix_maps]
+
+
+def _run_traced(plan: LauncherPlan, command: list[str], source: str, output: str, errors: Path) -> Outcome:
+    trace = traces.Trace(plan["scratch"], plan["installed"], plan["scratch"], errors.with_suffix(".trace"))
     code, _ = system.spawn(command, errors, {**os.environ, **trace.environment})
-    return code, {} if code else trace.seen(step.source, output)
+    if code:
+        return code, {}
+    return 0, trace.seen(source, output)
 
 
-def _tell(event: str) -> None:
+def _note_event(event: str) -> None:
     system.append_line(Path(os.environ["APEX_WHEELS_EVENTS"]), event)

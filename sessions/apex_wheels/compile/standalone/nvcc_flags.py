@@ -94,7 +94,9 @@ def _each_flag(arguments: list[str]) -> Iterator[tuple[list[str], list[str]]]:
         value = "".join(joined or arguments[at + 1 : at + 2])
         translated = _with_value(name, value)
         length = 1 if translated is None or joined else 2
-        yield arguments[at : at + length], _alone(word) if translated is None else translated
+        if translated is None:
+            translated = _alone(word)
+        yield arguments[at : at + length], translated
         at += length
 
 

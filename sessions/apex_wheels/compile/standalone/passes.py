@@ -15,12 +15,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or __package__:
-    from . import system
-else:
-    import system
+from . import system
 
 HOST = "host"
 BUSY = 75  # the exit code of a pass that would have had to wait for another compiler
@@ -34,6 +30,7 @@ _CHANGES_THE_STEPS = re.compile(
     r"|--(no-)?(offload|cuda|gpu-bundle)-(?!arch=|compress|new-driver).*|-fhipstdpar|--hipstdpar.*|-ftime-trace.*|-Xarch_gfx.*"
     r"|--amdgpu-target.*"
 )
+_EMBEDS = "-fcuda-include-gpubinary"  # names the file of GPU code that the host pass embeds
 _BUNDLER = "clang-offload-bundler"
 _PACKAGERS = ("llvm-offload-binary", "clang-offload-packager")  # the new driver's, since LLVM 22 and before
 
@@ -62,16 +59,20 @@ def plan(command: list[str], from_variables: Sequence[str], folder: Path) -> Joi
     system.spawn([*command, "-###", "-c", "-x", "hip", os.devnull], listing, {**os.environ, "TMPDIR": str(folder)})
     lines = listing.read_text(errors="surrogateescape").splitlines()
     steps = [shlex.split(line) for line in lines if line.startswith(' "')]
-    first = next((at for at, step in enumerate(steps) if Path(step[0]).name.startswith((_BUNDLER, *_PACKAGERS))), None)
-    if first is None or "-fcuda-include-gpubinary" not in steps[-1]:
+    programs = [Path(step[0]).name for step in steps]
+    first = next((at for at, program in enumerate(programs) if program.startswith((_BUNDLER, *_PACKAGERS))), None)
+    if first is None or _EMBEDS not in steps[-1]:
         raise CannotSplit
-    takes_bitcode = Path(steps[first][0]).name.startswith(_PACKAGERS)
+    *commands, host_pass = steps[first:]
+    takes_bitcode = programs[first].startswith(_PACKAGERS)
     files = _packager_inputs(steps[first]) if takes_bitcode else _bundler_inputs(steps[first])
     by_features = {frozenset(target.split(":")): file for target, file in files}  # clang sorts a target's features
-    inputs = {name: by_features.get(frozenset(name.split(":")), "") for name in names(command)[:-1]}
+    targets = names(command)[:-1]
+    inputs = {target: by_features.get(frozenset(target.split(":")), "") for target in targets}
     if not all(inputs.values()) or len(inputs) != len(files):
         raise CannotSplit
-    return Joining(steps[first:-1], inputs, steps[-1][steps[-1].index("-fcuda-include-gpubinary") + 1], takes_bitcode)
+    bundle = host_pass[host_pass.index(_EMBEDS) + 1]
+    return Joining(commands, inputs, bundle, takes_bitcode)
 
 
 def _bundler_inputs(step: list[str]) -> list[tuple[str, str]]:
@@ -87,6 +88,7 @@ def _packager_inputs(step: list[str]) -> list[tuple[str, str]]:
 
 
 def names(arguments: Sequence[str]) -> list[str]:
+    """The passes of a command: one for each target, and the host's last."""
     return [*dict.fromkeys(word.removeprefix(_TARGET) for word in arguments if word.startswith(_TARGET)), HOST]
 
 
@@ -95,18 +97,20 @@ def without_targets(arguments: Sequence[str]) -> list[str]:
 
 
 def choosing(name: str) -> list[str]:
+    """The flags that limit a command without targets to one pass."""
     return ["--cuda-host-only", _TARGET + _ANY_TARGET] if name == HOST else ["--cuda-device-only", _TARGET + name]
 
 
 def writing(name: str, bitcode: bool = False) -> list[str]:
-    embed = ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", f"../{PLACEHOLDER}"]
+    """The flags that make a pass write what `join` expects."""
+    embed = ["-Xclang", _EMBEDS, "-Xclang", f"../{PLACEHOLDER}"]
     device = ["--no-gpu-bundle-output", *(["-emit-llvm"] if bitcode else [])]
     # A flag that only another pass uses must not fail this one under -Werror.
     return ["-Wno-unused-command-line-argument", *(embed if name == HOST else device)]
 
 
 def run_all(todo: list[str], run: Callable[[str, bool], int], slots: Path, jobs: int) -> tuple[str, int] | None:
-    """In the job slot that the caller holds, and in any that nobody else wants. Returns the first failure.
+    """Run the passes in the caller's job slot, and in any that nobody else wants. Returns the first failure.
 
     `run` gets a pass's name, and whether it may wait for another compiler.
     """
@@ -118,7 +122,8 @@ def run_all(todo: list[str], run: Callable[[str, bool], int], slots: Path, jobs:
             name, wait = pending.popleft()
         except IndexError:
             return
-        if (code := run(name, wait)) == BUSY and not wait:
+        code = run(name, wait)
+        if code == BUSY and not wait:
             pending.append((name, True))
         elif code:
             failures.append((name, code))
@@ -134,21 +139,25 @@ def run_all(todo: list[str], run: Callable[[str, bool], int], slots: Path, jobs:
     for assistant in assistants:
         assistant.start()
     while not failures and (pending or any(assistant.is_alive() for assistant in assistants)):
-        run_next() if pending else time.sleep(0.005)
+        if pending:
+            run_next()
+        else:
+            time.sleep(0.005)  # an assistant may still put its pass back
     for assistant in assistants:
         assistant.join()
     return failures[0] if failures else None
 
 
 def join(joining: Joining, objcopy: str, folder: Path, output: str) -> int:
-    """`folder` holds NAME.o for each pass."""
+    """Make one object of the NAME.o that `folder` holds for each pass. Returns an exit code."""
     host = folder / f"{HOST}.o"
     if PLACEHOLDER_TEXT not in host.read_bytes():  # the file has no kernel
         shutil.copyfile(host, output)
         return 0
     for target, expected in joining.inputs.items():
         shutil.move(folder / f"{target}.o", expected)
-    for command in [*joining.commands, [objcopy, f"--update-section=.hip_fatbin={joining.bundle}", str(host), output]]:
+    replace_placeholder = [objcopy, f"--update-section=.hip_fatbin={joining.bundle}", str(host), output]
+    for command in [*joining.commands, replace_placeholder]:
         code, _ = system.spawn(command)
         if code:
             return code

@@ -5,12 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or __package__:
-    from . import traces
-else:
-    import traces
+from . import traces
 
 VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 _ADDS_A_FOLDER = re.compile(r"(?:-I|-isystem|-iquote|-idirafter)(.*)")
@@ -18,9 +14,11 @@ _LISTED_FOLDERS = re.compile(r"search starts here:\n(.*?)End of search list", re
 
 
 def folders_in_tree(arguments: Sequence[str], tree: str) -> list[str]:
-    """Those of the project's own that a command searches, by their names from the scratch folder."""
-    pairs = zip(arguments, [*arguments[1:], ""], strict=True)
-    named = [found[1] or following for word, following in pairs if (found := _ADDS_A_FOLDER.fullmatch(word))]
+    """The project's own folders that a command searches, by their names from the scratch folder."""
+    named = []
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=True):
+        if found := _ADDS_A_FOLDER.fullmatch(word):
+            named.append(found[1] or following)
     named += [folder for name in VARIABLES for folder in os.environ.get(name, "").split(os.pathsep) if folder]
     paths = (Path(os.path.abspath(folder)) for folder in named)  # noqa: PTH100 - a link may lead out of the tree
     return list(dict.fromkeys(str(path.relative_to(Path(tree).parent)) for path in paths if path.is_relative_to(tree)))

@@ -25,8 +25,10 @@ def without(arguments: list[str], unwanted: Callable[[str], bool]) -> list[str]:
             value = value if joined else next(words, "")
             given = re.findall(r"""(?:\\.|[^\s,'"])+""", value)
             left = without(given, unwanted)
-            value = value if left == given else ",".join(left)
-            kept += [] if not left else [f"{name}={value}"] if joined else [name, value]
+            if left != given:
+                value = ",".join(left)
+            if left:
+                kept += [f"{name}={value}"] if joined else [name, value]
         elif word.startswith(("-Wp,", "-Wa,")) and not word.startswith("-Wp,-M"):  # -Wp,-MD,FILE is one flag
             left = without(word.split(",")[1:], unwanted)
             kept += [word[:4] + ",".join(left)] if left else []
@@ -42,7 +44,7 @@ def without(arguments: list[str], unwanted: Callable[[str], bool]) -> list[str]:
 
 
 def with_files_read(arguments: list[str], opened: list[Path] | None = None) -> Iterator[str]:
-    """Each file that is read is added to `opened`."""
+    """The command with the flags of each file in place of its name. Each such file is added to `opened`."""
     opened = [] if opened is None else opened
     words = iter(arguments)
     for word in words:

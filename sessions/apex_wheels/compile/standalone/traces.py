@@ -9,7 +9,8 @@ import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
+from .files import REPLICAS
 
 VARIABLE = "APEX_WHEELS_READS"
 LIBRARY = "tracer.so"  # in the scratch folder
@@ -44,7 +45,7 @@ def tell_build(scratch: str, records: Iterable[tuple[str, str]]) -> None:
 
 
 def as_records(scratch: str, seen: Seen) -> Iterable[tuple[str, str]]:
-    """For the build's trace, without the headers of which a wheel's inputs hold a digest."""
+    """Records for the build's trace, without the headers of which a wheel's inputs hold a digest."""
     for name, state in seen.items():
         if state == UNKNOWN:
             yield UNTRACED, "/"
@@ -53,16 +54,23 @@ def as_records(scratch: str, seen: Seen) -> Iterable[tuple[str, str]]:
 
 
 class Trace:
-    """One run of a compiler below `root`, which is the scratch folder or a twin of it."""
+    """One run of a compiler below `root`, which is the scratch folder or a replica of it.
 
-    def __init__(self, settings: dict[str, Any], root: str, path: Path) -> None:
-        self._settings, self._root, self.path, self._started = settings, root, path, time.time_ns()
+    `installed` are the folders that hold what this tool installed, and `path` is the file for the records.
+    """
+
+    def __init__(self, scratch: str, installed: list[str], root: str, path: Path) -> None:
+        self._scratch = scratch
+        self._installed = tuple(installed)
+        self._root = root
+        self.path = path
+        self._started = time.time_ns()
         self._sdk = os.path.realpath(f"{root}/sdk")
         path.write_bytes(b"")
 
     @property
     def environment(self) -> dict[str, str]:
-        return environment(self._settings["scratch"], self.path)
+        return environment(self._scratch, self.path)
 
     def seen(self, source: str, output: str) -> Seen:
         records = read(self.path)
@@ -70,7 +78,8 @@ class Trace:
         its_own = {output, *map(str, Path(output).parents), *(path for letter, path in records if letter == WRITTEN)}
         seen: Seen = {}
         for letter, path in sorted(records, key=lambda record: (record[0] == READ, record[0] == RUN)):  # last wins
-            if path not in its_own and (name := self._name_of(path)):
+            name = "" if path in its_own else self._name_of(path)
+            if name:
                 seen.update(self._state_of(letter, name))
         names_read = {os.path.basename(path) for letter, path in records if letter == READ}
         if os.path.basename(source) not in names_read:  # a static program ignores the tracer
@@ -81,16 +90,16 @@ class Trace:
         """Empty for the build's temporary files, and for a precompiled header, which gives its own account."""
         if path.startswith(f"{self._root}/"):
             name = path[len(self._root) + 1 :].lstrip("/")
-            return "" if name.startswith(("tmp/", "twins/")) else name
+            return "" if name.startswith(("tmp/", f"{REPLICAS}/")) else name
         if path.startswith(f"{self._sdk}/"):
             return f"sdk{path[len(self._sdk) :]}"
-        if path.startswith(tuple(self._settings["installed"])):
-            return "" if "/twins/" in path else os.path.relpath(path, self._settings["scratch"])
+        if path.startswith(self._installed):
+            return "" if f"/{REPLICAS}/" in path else os.path.relpath(path, self._scratch)
         return path
 
     def _state_of(self, letter: str, name: str) -> Seen:
         if name.startswith(("../", "host/")):  # what this tool installed under a digest of its inputs
-            is_header = letter == READ and os.path.isfile(os.path.join(self._settings["scratch"], name))
+            is_header = letter == READ and os.path.isfile(os.path.join(self._scratch, name))
             return {name: INSTALLED} if is_header else {}
         path = os.path.join(self._root, name)
         if letter == MISSED:
@@ -107,8 +116,9 @@ class Trace:
 
 def first_absent(root: str, name: str) -> str:
     """The outermost folder of an absent path that is absent too. Thousands of failed searches share a few of them."""
-    while (parent := os.path.dirname(name)) and not _exists(os.path.join(root, parent)):
-        name = parent
+    parent = os.path.dirname(name)
+    while parent and not _exists(os.path.join(root, parent)):
+        name, parent = parent, os.path.dirname(parent)
     return name
 
 
@@ -125,12 +135,15 @@ def signature(status: os.stat_result) -> list[int]:
 
 
 def union(accounts: Iterable[Seen]) -> Seen:
-    """Of the passes of one file, or of a file and its precompiled header."""
+    """Merge the accounts of one file's passes, or of a file and its precompiled header."""
     merged: Seen = {}
     for account in accounts:
         for name, state in account.items():
             earlier = merged.get(name, FILE)
-            merged[name] = state if earlier in (FILE, state) else earlier if state == FILE else UNKNOWN
+            if earlier in (FILE, state):
+                merged[name] = state
+            elif state != FILE:  # FILE only says that it exists, which contradicts no digest
+                merged[name] = UNKNOWN
     return merged
 
 
