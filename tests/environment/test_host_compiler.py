@@ -43,7 +43,7 @@ def choose(world, pins):
             workspace=SimpleNamespace(cache=world.root / "cache"),
             config=SimpleNamespace(compiler=SimpleNamespace(conda_channel=address)),
         )
-        return host.host_compiler(job, world.root / "sdk", None)
+        return host.host_compiler(host.pinned_folder(job, world.root / "sdk"), None)
 
     return choose
 

@@ -14,7 +14,7 @@ def test_hipify_runs_again_only_for_other_sources_and_gives_the_same_wheel_eithe
     assert not ran_hipify("--force")
     assert (world.wheel().read_bytes(), world.manifest()["stages"]["hipify"]["detail"]) == (first, detail)
     world.push({"apex/more.py": ""})
-    assert not ran_hipify()
+    assert ran_hipify()  # a source may include a file of any name
     world.push({"csrc/shim.h": APEX_FILES["csrc/shim.h"] + "int more;\n"})
     assert ran_hipify()
     for kept in cache.glob("hipified/" + "?" * 16):

@@ -14,13 +14,13 @@ FIXED, UNFIXED = BODY.format("    sync()\n"), BODY.format("")
 EDITED = UNFIXED.replace("clip(c)", "clip(c, 1)")
 
 
-def twins(forward, backward, head=""):
+def lookalikes(forward, backward, head=""):
     return {"ops.py": f"{head}class Op:\n  def forward():\n{forward}\n\n  def backward():\n{backward}\n\nend = 1\n"}
 
 
 def patch_for_backward(world, forward, with_blobs=True):
-    base = world.push(twins(forward, UNFIXED))
-    commit(world.apex, twins(forward, FIXED), "Synchronize")
+    base = world.push(lookalikes(forward, UNFIXED))
+    commit(world.apex, lookalikes(forward, FIXED), "Synchronize")
     data = subprocess.check_output(["git", "format-patch", "--stdout", "-1"], cwd=world.apex)
     data = data if with_blobs else re.sub(rb"(?m)^index .*\n", b"", data)
     git(world.apex, "reset", "-q", "--hard", base)
@@ -30,14 +30,14 @@ def patch_for_backward(world, forward, with_blobs=True):
 @pytest.mark.parametrize(
     ("forward", "upstream"),
     [
-        (FIXED, twins(FIXED, EDITED)),
-        (FIXED, twins(FIXED, "    return rewritten()\n")),
-        (FIXED, twins(FIXED, EDITED, head="#\n" * 10)),  # the twin now stands at the patch's own line
-        (UNFIXED, twins(UNFIXED, EDITED)),  # git would patch forward()
-        (UNFIXED, twins(UNFIXED, UNFIXED, head="#\n" * 8)),  # and here, as it is nearer
+        (FIXED, lookalikes(FIXED, EDITED)),
+        (FIXED, lookalikes(FIXED, "    return rewritten()\n")),
+        (FIXED, lookalikes(FIXED, EDITED, head="#\n" * 10)),  # the lookalike now stands at the patch's own line
+        (UNFIXED, lookalikes(UNFIXED, EDITED)),  # git would patch forward()
+        (UNFIXED, lookalikes(UNFIXED, UNFIXED, head="#\n" * 8)),  # and here, as it is nearer
     ],
 )
-def test_a_twin_is_not_taken_for_the_patched_function(world, call, forward, upstream):
+def test_a_lookalike_is_not_taken_for_the_patched_function(world, call, forward, upstream):
     patch_for_backward(world, forward)
     world.push(upstream)
     assert "1.patch conflicts:\n  ops.py, hunk 1" in call("check-patches", code=1)
@@ -54,14 +54,14 @@ def test_a_twin_is_not_taken_for_the_patched_function(world, call, forward, upst
         (FIXED, "    return rewritten()\n", "backward", True),
     ],
 )
-def test_a_twin_that_has_moved_to_the_patchs_own_line_is_left_alone(world, call, forward, backward, name, with_blobs):
+def test_a_lookalike_at_the_patchs_own_line_is_left_alone(world, call, forward, backward, name, with_blobs):
     patch_for_backward(world, forward, with_blobs)
     shift = "#\n" * (forward.count("\n") + 3)
-    world.push({"ops.py": twins(forward, backward, head=shift)["ops.py"].replace("backward", name)})
+    world.push({"ops.py": lookalikes(forward, backward, head=shift)["ops.py"].replace("backward", name)})
     assert "1.patch conflicts:\n  ops.py, hunk 1" in call("check-patches", code=1)
 
 
-def test_without_history_the_heading_tells_twins_apart(world, call):
+def test_without_history_the_heading_tells_lookalikes_apart(world, call):
     text = f"def forward():\n{UNFIXED}\ndef backward():\n{UNFIXED}"
     lines = "".join(("+" if "sync" in line else " ") + line for line in FIXED.splitlines(keepends=True))
     patch = f"--- a/ops.py\n+++ b/ops.py\n@@ -10,6 +10,7 @@ def backward():\n{lines}"
@@ -75,12 +75,12 @@ def test_without_history_the_heading_tells_twins_apart(world, call):
 @pytest.mark.parametrize(
     ("forward", "upstream", "outcome"),
     [
-        (FIXED, twins(FIXED, FIXED), "already merged"),
-        (UNFIXED, twins(UNFIXED, FIXED), "already merged"),
-        (FIXED, twins(FIXED, FIXED, head="#\n"), "already merged"),
-        (FIXED, twins(FIXED, UNFIXED, head="#\n"), "applied"),
-        (UNFIXED, twins(UNFIXED, UNFIXED), "applied"),
-        (UNFIXED, {"ops.py": twins(UNFIXED, UNFIXED)["ops.py"].replace("Op", "Renamed")}, "applied"),
+        (FIXED, lookalikes(FIXED, FIXED), "already merged"),
+        (UNFIXED, lookalikes(UNFIXED, FIXED), "already merged"),
+        (FIXED, lookalikes(FIXED, FIXED, head="#\n"), "already merged"),
+        (FIXED, lookalikes(FIXED, UNFIXED, head="#\n"), "applied"),
+        (UNFIXED, lookalikes(UNFIXED, UNFIXED), "applied"),
+        (UNFIXED, {"ops.py": lookalikes(UNFIXED, UNFIXED)["ops.py"].replace("Op", "Renamed")}, "applied"),
     ],
 )
 def test_what_is_certain_goes_on(world, call, forward, upstream, outcome):

@@ -28,7 +28,8 @@ def find_host_compiler() -> Path:
     """This machine's own. CXX may be `ccache g++`, or a ccache link may lead PATH; caching is our own business."""
     name = (os.environ.get("CXX", "").split() or ["g++"])[-1]
     for folder in os.get_exec_path():
-        if (found := shutil.which(name, path=folder)) and not Path(found).resolve().name.endswith("ccache"):
+        found = shutil.which(name, path=folder)
+        if found and not Path(found).resolve().name.endswith("ccache"):
             return Path(found).absolute()
     raise StageFailed(f"The C++ compiler {name} was not found.", "Install g++, or set CXX to one program.")
 

@@ -24,7 +24,8 @@ def build_environment(job: Job, log: Path | None = None) -> Interpreter:
     """
     torch, cache = job.torch, job.workspace.cache
     base = torch.base_python(job.cell.python)
-    if (contents := torch.environment_key(base, job.tools)) is None:
+    contents = torch.environment_key(base, job.tools)
+    if contents is None:
         return _with_locked_torch(job, base)
     pins = pins_for(job.packages, base.minor)
 
@@ -38,22 +39,21 @@ def build_environment(job: Job, log: Path | None = None) -> Interpreter:
     def install_tools(folder: Path) -> Path:
         logger.info("%s: installing build tools", job.title)
         behind = describe(with_torch) if with_torch else None
+        wanted = list(job.tools)
         # Another lock may have brought torch's own requirements, in other versions than this one pins.
-        outdated = [
-            name
-            for name, (pin, _) in pins.items()
-            if behind and (present := behind.installed(name)) and not pin.specifier.contains(present, True)
-        ]
-        python = torch.install(
-            job.config, cache, base, folder, Contents([*job.tools, *outdated], with_torch=False), log
-        )
+        for name, (pin, _) in pins.items():
+            present = behind.installed(name) if behind else None
+            if present and not pin.specifier.contains(present, prereleases=True):
+                wanted.append(name)
+        python = torch.install(job.config, cache, base, folder, Contents(wanted, with_torch=False), log)
         if behind:
             put_behind(folder, base.minor, "_torch", behind.site_packages[:1])
         return python
 
-    own_pins = {name: pin for name, pin in pins.items() if re.fullmatch("torch|rocm(-sdk-(?!device).*)?", name)}
-    with_torch = shared((torch.identity, torch.location, own_pins), install_torch) if torch.version else None
-    return _with_locked_torch(job, describe(shared((contents, with_torch), install_tools)))
+    torch_pins = {name: pin for name, pin in pins.items() if re.fullmatch("torch|rocm(-sdk-(?!device).*)?", name)}
+    with_torch = shared((torch.identity, torch.location, torch_pins), install_torch) if torch.version else None
+    with_tools = shared((contents, with_torch), install_tools)
+    return _with_locked_torch(job, describe(with_tools))
 
 
 def smoke_environment(
@@ -61,9 +61,8 @@ def smoke_environment(
 ) -> Path:
     """Returns the Python of a new environment with the job's torch, the wheel, and our wheels that it needs."""
     contents = Contents(job.recipe.smoke.requirements, [wheel, *siblings], job.family.chips)
-    python = job.torch.install(
-        job.config, job.workspace.cache, job.torch.base_python(job.cell.python), folder, contents, log
-    )
+    base = job.torch.base_python(job.cell.python)
+    python = job.torch.install(job.config, job.workspace.cache, base, folder, contents, log)
     _with_locked_torch(job, describe(python))
     return python
 

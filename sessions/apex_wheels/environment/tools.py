@@ -24,13 +24,14 @@ def set_up(job: Job, log: Path | None = None, *, as_a_user: bool = False) -> Too
     sdk = job.toolchain.examine(home.resolve(), python, job.packages.rocm, log)
     host = host_compiler(None if as_a_user else pinned_folder(job, sdk.home), log)
     tool_names = [Requirement(line).name for line in job.tools]
+    installed = {name: python.installed(name) for name in tool_names}
     versions = Versions(
         python=python.version,
         torch=torch.version if torch else job.packages.torch,
         torch_commit=torch.git_version if torch else job.source.commit,
         compiler=sdk.description,
         host_compiler=host.description,
-        tools={name: version for name in tool_names if (version := python.installed(name))},
+        tools={name: version for name, version in installed.items() if version},
         **sdk.recorded,
     )
     headers = folder_digest(torch.folder / "include", job.workspace.cache) if torch else "its own"

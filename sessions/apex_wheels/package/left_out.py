@@ -39,7 +39,7 @@ def _is_left_out(module: PurePosixPath, project: Path, unpacked: Path) -> bool:
 
 
 def _imports_of(script: Path, package: PurePosixPath) -> Iterator[tuple[int, PurePosixPath]]:
-    """Each with its line. A name after `from ... import` may be a module too."""
+    """Each module with the line that imports it. A name after `from ... import` may be a module too."""
     if not FOR_DEVELOPERS.isdisjoint(package.parts) or script.stem.startswith("test_"):
         return
     try:

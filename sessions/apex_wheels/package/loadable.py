@@ -31,7 +31,7 @@ spec.loader.exec_module(module)
 
 
 def mend_search_paths(libraries: Sequence[Path], log: Path) -> None:
-    """Each loses its search paths into this machine, and gets one to each other library of the wheel that it needs."""
+    """Each library loses its search paths into this machine, and gets one to each sibling that it needs."""
     linkages = {library: _read(library, Elf.linkage) for library in libraries}
     by_name = {linkage.soname: library for library, linkage in linkages.items() if linkage.soname}
     by_name |= {library.name: library for library in libraries}
@@ -64,7 +64,7 @@ def import_torch_first(folder: Path, libraries: Sequence[Path]) -> None:
 
 
 def _import_torch_before(script: Path, modules: set[str]) -> None:
-    """On the very line that imports one of the modules, so that no line's number changes."""
+    """Import torch on the very line that imports one of the modules, so that no line's number changes."""
     text = script.read_bytes()
     if not any(name.encode() in text for name in modules):
         return

@@ -18,7 +18,8 @@ from apex_wheels.system.workspace import fingerprint, sha256_of
 
 def name_after_contents(job: Job, unpacked: Path, told: Identity, inputs: Mapping[str, str]) -> Version:
     """`inputs` include the contents. The new digest replaces the one that the build was told."""
-    final, style = replace(told, digest=fingerprint(dict(inputs))), job.build.version_style
+    final = replace(told, digest=fingerprint(dict(inputs)))
+    style = job.build.version_style
     restamp(unpacked, told.in_style(style), final.in_style(style))
     # A pure wheel's tag names no Python, so only the full version tells the cells apart.
     return final.full() if is_pure(job, unpacked) else final.in_style(style)
@@ -34,7 +35,8 @@ def contents_digest(unpacked: Path) -> str:
 def restamp(unpacked: Path, told: Version, final: Version) -> None:
     """Put the final digest wherever the build wrote the one that it was told. The length stays, as a library needs."""
     segments = zip((told.local or "").split("."), (final.local or "").split("."), strict=True)
-    for old, new in ((old.encode(), new.encode()) for old, new in segments if old != new):
+    changes = [(old.encode(), new.encode()) for old, new in segments if old != new]
+    for old, new in changes:
         assert len(old) == len(new)
         for path in filter(Path.is_file, unpacked.rglob("*")):
             content = path.read_bytes()

@@ -1,6 +1,6 @@
 """What our wheel requires: all that the project says, and the very torch that it was built with."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -22,22 +22,22 @@ def wheel_requirements(job: Job, declared: Sequence[str], *, is_pure: bool, uses
         name = _name(requirement)
         if name == "torch":  # only the bare name says nothing that our pin does not
             return name not in pinned or str(requirement).lower() != name
-        replaced = name in pinned and _applies(job, requirement)
+        replaced = name in pinned and _applies(requirement, job.cell.python)
         dropped = any(fnmatchcase(name, canonicalize_name(pattern)) for pattern in job.recipe.drop_requirements)
         return not (replaced or dropped)
 
-    lines = [_by_name_if_ours(job, line) for line, requirement in requirements.items() if is_kept(requirement)]
+    siblings = {canonicalize_name(recipe.distribution) for recipe in job.lock.recipes.values()}
+    lines = [_by_name_if_ours(line, siblings) for line, requirement in requirements.items() if is_kept(requirement)]
     lines += [*job.recipe.add_requirements, *ours]
-    names = {_name(requirement) for requirement in map(Requirement, lines) if _applies(job, requirement)}
+    names = {_name(requirement) for requirement in map(Requirement, lines) if _applies(requirement, job.cell.python)}
     if uses_setuptools and not is_pure and "setuptools" not in names:  # few environments have it unasked
         lines.append("setuptools")
     return list(dict.fromkeys(lines))
 
 
-def _by_name_if_ours(job: Job, line: str) -> str:
+def _by_name_if_ours(line: str, siblings: Collection[str]) -> str:
     """Our install lines give a sibling's address, and an installer refuses a second one."""
     requirement = Requirement(line)
-    siblings = {canonicalize_name(recipe.distribution) for recipe in job.lock.recipes.values()}
     if not (requirement.url and _name(requirement) in siblings):
         return line
     requirement.url = None
@@ -46,7 +46,7 @@ def _by_name_if_ours(job: Job, line: str) -> str:
 
 def _check_torch(job: Job, requirement: Requirement) -> None:
     version = job.torch.version
-    if not (version and _name(requirement) == "torch" and _applies(job, requirement)):
+    if not (version and _name(requirement) == "torch" and _applies(requirement, job.cell.python)):
         return
     if requirement.url or not requirement.specifier.contains(version, prereleases=True):
         raise StageFailed(
@@ -66,7 +66,7 @@ def _name(requirement: Requirement) -> str:
     return canonicalize_name(requirement.name)
 
 
-def _applies(job: Job, requirement: Requirement) -> bool:
-    """To the cell's Python, when no extra is asked for."""
-    facts = {"python_version": job.cell.python, "python_full_version": f"{job.cell.python}.99", "extra": ""}
+def _applies(requirement: Requirement, python: str) -> bool:
+    """Whether it holds for a Python such as 3.12, when no extra is asked for."""
+    facts = {"python_version": python, "python_full_version": f"{python}.99", "extra": ""}
     return requirement.marker is None or requirement.marker.evaluate(facts)

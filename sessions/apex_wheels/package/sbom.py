@@ -36,11 +36,10 @@ def _bill(manifest: Manifest, version: str) -> dict[str, object]:
         "jit-op": manifest.ops.jit,
     }
     # Not pkg:pypi: the package of this name on PyPI may be a stranger's.
-    wheel = _component(manifest.recipe.distribution, version) | {
-        "properties": [
-            {"name": f"apex-wheels:{name}", "value": value} for name in facts for value in filter(None, facts[name])
-        ]
-    }
+    wheel = _component(manifest.recipe.distribution, version)
+    wheel["properties"] = [
+        {"name": f"apex-wheels:{name}", "value": value} for name, values in facts.items() for value in values if value
+    ]
     needed = [_component("python", versions.python), _component(platform.name, getattr(versions, platform.name))]
     if manifest.recipe.distribution != "torch":
         needed.append(_component("torch", versions.torch, "pypi"))

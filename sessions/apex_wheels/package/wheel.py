@@ -71,21 +71,32 @@ def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Man
         mends=job.recipe.mends,
     )
     mends = job.project.finish_wheel(unpacked) or {}
-    if not is_pure(job, folder):  # it holds nothing that we compiled
+    if not is_pure(job, folder):  # a pure wheel holds nothing that we compiled
         add_sbom(folder, manifest, version)
     return mends
 
 
 def pack(job: Job, folder: Path, version: Version, manifest: Manifest, platform_tag: str, log: Path) -> Path:
-    assert manifest.ops
     (dist_info,) = folder.glob("*.dist-info")
+    pure = is_pure(job, folder)
+    _rewrite_metadata(job, dist_info, version, manifest, pure=pure)
+    if not pure:
+        python = f"cp{job.cell.python.replace('.', '')}"
+        _set_tag(dist_info, f"{python}-{python}-{platform_tag}")
+    stem = f"{canonicalize_name(job.recipe.distribution).replace('-', '_')}-{version}"
+    for special in (dist_info, *folder.glob("*.data")):
+        special.rename(special.with_name(stem + special.suffix))
+    return _zip(folder, log)
+
+
+def _rewrite_metadata(job: Job, dist_info: Path, version: Version, manifest: Manifest, *, pure: bool) -> None:
+    assert manifest.ops
     metadata = _read_headers(dist_info / "METADATA")
     if canonicalize_name(str(metadata["Name"])) != canonicalize_name(job.recipe.distribution):
         raise StageFailed(f"The tree built a wheel of {metadata['Name']}, not of {job.recipe.distribution}.")
     metadata.replace_header("Version", str(version))
-    pure = is_pure(job, folder)
     declared = [str(line) for line in metadata.get_all("Requires-Dist", [])]
-    scripts = (script.read_bytes() for script in folder.rglob("*.py"))
+    scripts = (script.read_bytes() for script in dist_info.parent.rglob("*.py"))
     uses_setuptools = manifest.ops.style == "jit" or any(map(_USES_SETUPTOOLS.search, scripts))
     del metadata["Requires-Dist"]
     for line in wheel_requirements(job, declared, is_pure=pure, uses_setuptools=uses_setuptools):
@@ -96,16 +107,16 @@ def pack(job: Job, folder: Path, version: Version, manifest: Manifest, platform_
         metadata["Summary"] = summary.strip()
     _write_headers(dist_info / "METADATA", metadata)
 
-    if not pure:
-        tags = _read_headers(dist_info / "WHEEL")
-        python = f"cp{job.cell.python.replace('.', '')}"
-        del tags["Tag"]
-        tags["Tag"] = f"{python}-{python}-{platform_tag}"
-        _write_headers(dist_info / "WHEEL", tags)
 
-    stem = f"{canonicalize_name(job.recipe.distribution).replace('-', '_')}-{version}"
-    for special in (dist_info, *folder.glob("*.data")):
-        special.rename(special.with_name(stem + special.suffix))
+def _set_tag(dist_info: Path, tag: str) -> None:
+    headers = _read_headers(dist_info / "WHEEL")
+    del headers["Tag"]
+    headers["Tag"] = tag
+    _write_headers(dist_info / "WHEEL", headers)
+
+
+def _zip(folder: Path, log: Path) -> Path:
+    """Make the wheel, with a new RECORD, and with modes and dates that are the same on every machine."""
     for record in folder.glob("*.dist-info/RECORD"):
         record.unlink()
     for path in folder.rglob("*"):  # the files that we added have this user's umask

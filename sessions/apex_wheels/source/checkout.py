@@ -27,9 +27,9 @@ _NO_HISTORY = History(None, 0, datetime(2000, 1, 1, tzinfo=UTC))
 
 def repository_of(job: Job) -> Repository:
     source, cache = job.source, job.config.git_cache(job.workspace.cache)
-    return (
-        cache.shallow(source.repo) if job.recipe.shallow and source.chosen_by != "folder" else cache.whole(source.repo)
-    )
+    if job.recipe.shallow and source.chosen_by != "folder":
+        return cache.shallow(source.repo)
+    return cache.whole(source.repo)
 
 
 def check_out(job: Job, tree: Path, log: Path | None = None, *, with_history: bool = False) -> History:
@@ -40,12 +40,13 @@ def check_out(job: Job, tree: Path, log: Path | None = None, *, with_history: bo
     if job.source.commit:
         git(tree, "config", HISTORY_SETTING, repository.path)
         git(tree, "config", COMMIT_SETTING, job.source.commit)
-    tag, tagged = job.source.tag, str(job.source.tag_commit)
+    tag = job.source.tag
     with_history = bool(tag) or (with_history and not job.recipe.shallow)
     history = repository.use(lambda: _fetch_into(tree, job, repository, log, with_history))
     git(tree, "checkout", "--quiet", "-B", BRANCH, "FETCH_HEAD", log=log)
     git(tree, "update-ref", UPSTREAM, "HEAD")
     if tag:
+        tagged = str(job.source.tag_commit)
         git(tree, "-c", "tag.gpgSign=false", "tag", "--annotate", "--message", tag, "--", tag, tagged)
     if job.recipe.submodules:
         lay_in_submodules(job, tree, log)
@@ -74,7 +75,7 @@ def _fetch_into(tree: Path, job: Job, repository: Repository, log: Path | None, 
 def base_version(job: Job, tree: Path) -> Version:
     """The tree's own version, once it is known to suit the torch branch."""
     recipe = job.recipe
-    version, file = stated_version(job.project.name, recipe, tree / (recipe.subdirectory or ""), job.source)
+    version, file = stated_version(job.project.name, recipe, recipe.folder_in(tree), job.source)
     if recipe.pairs_with_torch and job.cell.torch != NIGHTLY and job.toolchain.primary:
         paired = recipe.pairs_with_torch.replace("{minor}", str(major_minor(job.cell.torch)[1]))
         if version.release[:2] != major_minor(paired):

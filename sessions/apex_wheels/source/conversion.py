@@ -6,7 +6,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex_wheels.plan.job import Job
 from apex_wheels.source.leftovers import find_leftovers
 from apex_wheels.system import process
 from apex_wheels.system.git import git
@@ -25,36 +24,43 @@ class Conversion:
     leftovers: list[tuple[str, int, str]]
 
 
-def convert(job: Job, tree: Path, sources: dict[str, str], python: Interpreter, log: Path | None) -> Conversion:
+def convert(tree: Path, sources: dict[str, str], python: Interpreter, kept: Path, log: Path | None) -> Conversion:
+    """Convert `sources`, a map from path to text, or repeat the conversion in the file `kept` if that is the same."""
     assert python.torch is not None
     scripts = [_SCRIPT, _SCRIPT.parents[1] / "leftovers.py", *(python.torch.folder / "utils" / "hipify").glob("*.py")]
     files = git(tree, "ls-files", "--stage", "-z")
     links = [tree / row.partition("\t")[2] for row in files.split("\0") if row.startswith(_LINK_MODE)]
-    sees_everything = all(link.resolve().is_relative_to(tree.resolve()) for link in links)
     key = fingerprint(sorted(map(sha256_of, scripts)), files)
-    kept = job.workspace.cache / "hipified" / fingerprint(job.project.name, job.cell.torch)
+    key_covers_all = all(link.resolve().is_relative_to(tree.resolve()) for link in links)
     with exclusive(kept, quietly=True):
-        try:
-            conversion = Conversion(**json.loads(kept.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            conversion = None
-        if conversion and conversion.of == key and sees_everything:
-            for name, text in conversion.texts.items():
+        earlier = _read(kept)
+        if earlier and earlier.of == key and key_covers_all:
+            for name, text in earlier.texts.items():
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 (tree / name).write_bytes(os.fsencode(text))
-            return conversion
+            return earlier
         outputs = _run_hipify(tree, list(sources), python.executable, python.torch.folder, log)
         written = git(tree, "ls-files", "-z", "--others", "--modified").split("\0")
-        leftovers = [
-            (found.file, found.line, found.name)
-            for name, original in sources.items()
-            if name in outputs
-            for found in find_leftovers(name, original, (tree / outputs[name]).read_text(encoding="utf-8"))
-        ]
         texts = {name: os.fsdecode((tree / name).read_bytes()) for name in written if (tree / name).is_file()}
-        conversion = Conversion(key, outputs, texts, leftovers)
+        conversion = Conversion(key, outputs, texts, _leftovers(tree, sources, outputs))
         write_atomic(kept, json.dumps(vars(conversion)).encode())
         return conversion
+
+
+def _read(kept: Path) -> Conversion | None:
+    try:
+        return Conversion(**json.loads(kept.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _leftovers(tree: Path, sources: dict[str, str], outputs: dict[str, str]) -> list[tuple[str, int, str]]:
+    leftovers = []
+    for name, original in sources.items():
+        if name in outputs:
+            converted = (tree / outputs[name]).read_text(encoding="utf-8")
+            leftovers += [(found.file, found.line, found.name) for found in find_leftovers(name, original, converted)]
+    return leftovers
 
 
 def _run_hipify(tree: Path, names: list[str], python: Path, torch: Path, log: Path | None) -> dict[str, str]:

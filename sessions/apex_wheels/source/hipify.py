@@ -42,16 +42,18 @@ class HipifyReport:
 
 def hipify(job: Job, tree: Path, python: Interpreter, log: Path | None = None) -> HipifyReport:
     sources = _read_sources(tree)
-    conversion = convert(job, tree, sources, python, log)
-    outputs, leftovers = conversion.outputs, [Leftover(*found) for found in conversion.leftovers]
-    converted = {original: generated for original, generated in sorted(outputs.items()) if generated != original}
+    kept = job.workspace.cache / "hipified" / fingerprint(job.project.name, job.cell.torch)
+    conversion = convert(tree, sources, python, kept, log)
+    leftovers = [Leftover(*found) for found in conversion.leftovers]
+    converted = {original: new for original, new in sorted(conversion.outputs.items()) if new != original}
     if not converted:
         _refuse_if_cuda(tree, "Hipify")
-    in_use = files_in_use(job, tree, sources) if leftovers else set()
+    in_use = files_in_use(job.recipe, job.build.ops, tree, sources) if leftovers else set()
+    commit = _commit(tree, log)
     report = HipifyReport(
         converted,
         [found for found in leftovers if found.file in in_use],
-        _commit(tree, log),
+        commit,
         elsewhere=[found for found in leftovers if found.file not in in_use],
     )
     if log:
@@ -62,7 +64,7 @@ def hipify(job: Job, tree: Path, python: Interpreter, log: Path | None = None) -
 
 
 def hipify_by_script(tree: Path, script: str, log: Path | None = None) -> HipifyReport:
-    """PyTorch's needs only the standard library, so no environment is made for it."""
+    """PyTorch's script needs only the standard library, so this tool's own Python runs it."""
     if not (tree / script).is_file():
         raise StageFailed(f"The tree has no {script}.", "Check `hipify` and `hipify_script` in the project's recipe.")
     process.run([sys.executable, "-E", "-B", "-Xutf8", tree / script], cwd=tree, log=log)
@@ -95,6 +97,7 @@ def is_as_generated(tree: Path, commit: str) -> bool:
 
 
 def _seal(tree: Path, before: str, after: str) -> str:
+    """A line for the commit message, with a digest of the changes that a rebase leaves as it is."""
     lines = git(tree, "diff-tree", "--patch", "--unified=0", before, after).split("\n")
     return f"Changes: {fingerprint([line for line in lines if not line.startswith(('@@ ', 'index '))])}"
 

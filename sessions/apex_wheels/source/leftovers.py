@@ -38,9 +38,9 @@ class Leftover:
 def find_leftovers(file: str, original: str, converted: str) -> list[Leftover]:
     """Lines are the original's, since that is the file to patch."""
     remaining = {name for _, name in _cuda_names(converted)}
-    return (
-        [Leftover(file, line, name) for line, name in _cuda_names(original) if name in remaining] if remaining else []
-    )
+    if not remaining:
+        return []
+    return [Leftover(file, line, name) for line, name in _cuda_names(original) if name in remaining]
 
 
 def _cuda_names(text: str) -> Iterator[tuple[int, str]]:
@@ -59,13 +59,15 @@ def _live_lines(code: str) -> Iterator[tuple[int, str]]:
     """Lines outside the `#if` branches that ROCm certainly skips."""
     branches: list[list[Truth]] = []  # for each open #if, the conditions of its branches so far
     for number, line in enumerate(code.split("\n"), 1):
-        if not (directive := _DIRECTIVE.match(line)):
+        directive = _DIRECTIVE.match(line)
+        if not directive:
             if all(seen[-1] is not False and True not in seen[:-1] for seen in branches):
                 yield number, line
             continue
         word, rest = directive.groups()
         if word.startswith("if"):
-            branches.append([_evaluate({"if": rest, "ifdef": f"defined {rest}", "ifndef": f"!defined {rest}"}[word])])
+            condition = f"!{rest}" if word == "ifndef" else rest
+            branches.append([_evaluate(condition)])
         elif branches and word == "endif":
             branches.pop()
         elif branches:
@@ -87,11 +89,14 @@ def _truth(node: ast.expr) -> Truth:
         case ast.Name(id=name):
             return _DEFINED_FOR_ROCM.get(name)
         case ast.UnaryOp(op=ast.Not(), operand=operand):
-            return None if (truth := _truth(operand)) is None else not truth
+            truth = _truth(operand)
+            return None if truth is None else not truth
         case ast.BoolOp(op=operator, values=values):
             decisive = isinstance(operator, ast.Or)
             truths = [_truth(value) for value in values]
-            return decisive if decisive in truths else None if None in truths else not decisive
+            if decisive in truths:
+                return decisive
+            return None if None in truths else not decisive
         case ast.Compare(left=ast.Name(id=name), ops=[ast.Gt() | ast.GtE()]) if _DEFINED_FOR_ROCM.get(name) is False:
             return False
     return None

@@ -39,44 +39,46 @@ def heading_of(patch: Patch) -> Heading:
 def apply_patches(tree: Path, patches: Sequence[Patch], log: Path | None = None) -> tuple[AppliedPatch, ...]:
     """One commit for each patch. A conflict leaves the tree as it was."""
     start = git(tree, "rev-parse", "HEAD")
-    for patch in {patch.series: patch for patch in patches}.values():
+    one_of_each_series = {patch.series: patch for patch in patches}
+    for patch in one_of_each_series.values():
         _check_is_for(tree, patch)
     for patch in patches:
         if not (tree / patch.submodule).is_dir():
             raise StageFailed(f"The tree has no submodule {patch.submodule}, for {patch.series}/{patch.name}.")
-    outcomes: list[AppliedPatch] = []
+    commits: list[str | None] = []  # None stands for a patch that upstream has merged
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, f"{number}.patch") for number in range(len(patches))]
         for file, patch in zip(files, patches, strict=True):
             file.write_bytes(patch.data)
-        merged_until = 0
-        for number, (patch, file) in enumerate(zip(patches, files, strict=True)):
-            commit = None
-            if number >= merged_until:
-                fits = _fits(tree, patch, file, log)
-                misplaced = misplaced_hunks(tree, patch) if fits else []
-                if fits and not misplaced:
-                    git(tree, "apply", "--index", *_arguments(patch, file), log=log)
-                    commit = _commit(tree, patch)
-                else:
-                    merged, unproven = _merged_run(tree, patches[number:], files[number:], Path(scratch, "index"))
-                    if not merged:
-                        conflict = _conflict(tree, patch, file, misplaced, unproven, log)
-                        git(tree, "reset", "--quiet", "--hard", start)
-                        git(tree, "clean", "-fdxq")
-                        raise conflict
-                    merged_until = number + merged
-            outcomes.append(AppliedPatch(series=patch.series, name=patch.name, sha256=patch.sha256, commit=commit))
-    return tuple(outcomes)
+        while len(commits) < len(patches):
+            at = len(commits)
+            patch, file = patches[at], files[at]
+            fits = _fits(tree, patch, file, log)
+            misplaced = misplaced_hunks(tree, patch) if fits else []
+            if fits and not misplaced:
+                git(tree, "apply", "--index", *_arguments(patch, file), log=log)
+                commits.append(_commit(tree, patch))
+                continue
+            merged, unproven = _merged_run(tree, patches[at:], files[at:], Path(scratch, "index"))
+            if not merged:
+                conflict = _conflict(tree, patch, file, misplaced, unproven, log)
+                git(tree, "reset", "--quiet", "--hard", start)
+                git(tree, "clean", "-fdxq")
+                raise conflict
+            commits += [None] * merged
+    return tuple(
+        AppliedPatch(series=patch.series, name=patch.name, sha256=patch.sha256, commit=commit)
+        for patch, commit in zip(patches, commits, strict=True)
+    )
 
 
 def _arguments(patch: Patch, file: Path) -> tuple[str, Path]:
-    """For `git apply`. A submodule's patch names its files from that submodule's root."""
+    """The arguments for `git apply`. A submodule's patch names its files from that submodule's root."""
     return f"--directory={patch.submodule}", file
 
 
 def _fits(tree: Path, patch: Patch, file: Path, log: Path | None) -> bool:
-    """If it does not fit as it is, `file` gets the line ends of the tree."""
+    """Whether git can apply the patch. If it cannot at first, `file` gets the line ends of the tree."""
     check = ("apply", "--index", "--check", *_arguments(patch, file))
     if try_git(tree, *check, log=log).ok:
         return True
@@ -116,7 +118,7 @@ def _commit(tree: Path, patch: Patch) -> str:
 def _merged_run(tree: Path, patches: Sequence[Patch], files: Sequence[Path], index: Path) -> tuple[int, list[str]]:
     """How many of these patches, from the first, upstream is certain to have. One may build on the lines of another.
 
-    With the hunks that stood in the way, if they only seem to be there.
+    If there are none because some hunks only seem to be merged, this also returns those hunks.
     """
     env = {"GIT_INDEX_FILE": str(index)}
     for count in range(1, len(files) + 1):

@@ -1,7 +1,7 @@
 """Whether a patch is at the place that it was written for.
 
-git takes any place where a hunk's lines stand. Code often has twins, such as a forward and a backward function, so
-after upstream has edited one of them, git would patch the other, or find the patch already merged in it.
+git takes any place where a hunk's lines stand. Code often has lookalikes, such as a forward and a backward function.
+After upstream has edited one of them, git would patch the other, or find the patch already merged in it.
 """
 
 import posixpath
@@ -20,7 +20,7 @@ _VERSIONS_SEARCHED = 200
 
 
 def misplaced_hunks(tree: Path, patch: Patch) -> list[str]:
-    """Of a patch that applies: the hunks that may as well be meant for another place."""
+    """The hunks that may as well be meant for another place, although git can apply the patch."""
     hunks = [hunk for hunk in read_hunks(patch.data) if hunk.old_path and hunk.before]
     files = {path: _lines(tree, f":{_in_tree(patch, path)}") for path in {str(hunk.old_path) for hunk in hunks}}
     doubtful, shifts = [], dict.fromkeys(files, 0)
@@ -35,14 +35,14 @@ def misplaced_hunks(tree: Path, patch: Patch) -> list[str]:
         rivals = places_like(hunk.before, files[path], _spans(places, hunk.before))
         has_nearer_rival = any(abs(rival - expected) < abs(taken - expected) for rival in rivals)
         is_ambiguous = taken not in (hunk.old_start, expected) and (len(places) > alike or has_nearer_rival)
-        if is_ambiguous or (alike == 1 and _is_a_twin(tree, _in_tree(patch, path), hunk, files[path], taken)):
+        if is_ambiguous or (alike == 1 and _is_a_lookalike(tree, _in_tree(patch, path), hunk, files[path], taken)):
             doubtful.append(hunk.title)
         shifts[path] = taken - hunk.old_start
     return doubtful
 
 
 def unproven_hunks(tree: Path, patch: Patch, index: Mapping[str, str]) -> list[str]:
-    """Of a patch whose result stands in git's `index`: the hunks for which that may be a twin's doing."""
+    """The hunks whose result stands in git's `index`, but perhaps only at a lookalike of their place."""
     hunks = (hunk for hunk in read_hunks(patch.data) if hunk.old_path and hunk.new_path)
     return [hunk.title for hunk in hunks if not _is_merged(tree, _in_tree(patch, str(hunk.new_path)), hunk, index)]
 
@@ -55,28 +55,30 @@ def _is_merged(tree: Path, path: str, hunk: Hunk, index: Mapping[str, str]) -> b
     if not places or places_like(hunk.before, lines, _spans(places, hunk.after)):
         return False
     if hunk.new_start in places:
-        return not _is_a_twin(tree, path, hunk, lines, hunk.new_start)
-    # It has moved. Only history tells that from a twin whose counterpart has been rewritten or moved away.
+        return not _is_a_lookalike(tree, path, hunk, lines, hunk.new_start)
+    # It has moved. Only history tells that from a lookalike whose counterpart has been rewritten or moved away.
     versions = _earlier_versions(tree, path)
     return bool(versions) and all(len(_all_places(hunk, version)) <= len(places) for version in versions)
 
 
-def _is_a_twin(tree: Path, path: str, hunk: Hunk, lines: Lines, place: int) -> bool:
-    """Whether `place` is another than the hunk was written for. A line number proves nothing: a twin may move there."""
-    has_twins = len(_all_places(hunk, lines)) > 1
+def _is_a_lookalike(tree: Path, path: str, hunk: Hunk, lines: Lines, place: int) -> bool:
+    """Whether `place` only looks like the hunk's own. A line number proves nothing, since code moves."""
+    has_lookalikes = len(_all_places(hunk, lines)) > 1
     if original := _blob_patched(tree, hunk):
         originals = [original]
-    elif has_twins or places_like(hunk.before, lines, _spans([place], hunk.before)):
+    elif has_lookalikes or places_like(hunk.before, lines, _spans([place], hunk.before)):
         if _lies_under_another_heading(hunk, lines, place):
             return True
         originals = _earlier_versions(tree, path)  # it may have been written for any in which it fits as it is
     else:
         return False
-    return any(
-        _bearing(hunk, original, hunk.old_start, lines) != _bearing(hunk, lines, place, original)
-        for original in originals
-        if hunk.old_start in places_of(hunk.before, original) and (has_twins or _all_places(hunk, original)[1:])
-    )
+    for original in originals:
+        fits = hunk.old_start in places_of(hunk.before, original)
+        if not (fits and (has_lookalikes or len(_all_places(hunk, original)) > 1)):
+            continue
+        if _bearing(hunk, original, hunk.old_start, lines) != _bearing(hunk, lines, place, original):
+            return True
+    return False
 
 
 def _bearing(hunk: Hunk, lines: Lines, place: int, other_version: Lines) -> tuple[bytes, int]:
@@ -99,15 +101,18 @@ def _lies_under_another_heading(hunk: Hunk, lines: Lines, place: int) -> bool:
 
 def _blob_patched(tree: Path, hunk: Hunk) -> Lines:
     """The file that the patch was written for. Empty if that is not known."""
+    if not hunk.old_blob:
+        return []
     history = try_git(tree, "config", HISTORY_SETTING).stdout.strip()
-    for repository in (tree, Path(history or tree)) if hunk.old_blob else ():
-        if any(lines := _lines(repository, str(hunk.old_blob))):
+    for repository in (tree, Path(history or tree)):
+        lines = _lines(repository, str(hunk.old_blob))
+        if any(lines):
             return lines
     return []
 
 
 def _all_places(hunk: Hunk, lines: Lines) -> list[int]:
-    """With or without the change. At a file's edge, the lines of one are a part of the other's."""
+    """Where the hunk's lines stand, changed or not. At a file's edge both may match one place, which counts once."""
     patched = _spans(places_of(hunk.after, lines), hunk.after)
     unpatched = _spans(places_of(hunk.before, lines), hunk.before)
     apart = (span for span in unpatched if all(set(span).isdisjoint(other) for other in patched))

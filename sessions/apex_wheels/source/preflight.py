@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.metadata import project_name_of
@@ -27,7 +28,7 @@ _FAULTS_SHOWN = 10
 
 
 def check_tree(job: Job, tree: Path) -> None:
-    """Before anything is installed or compiled: the files that the wheel is sure to ship."""
+    """Check the files that the wheel is sure to ship, before anything is installed or compiled."""
     listed = try_git(tree, "grep", "-z", "--files-with-matches", "-F", _POINTER.decode()).stdout.split("\0")[:-1]
     _refuse_pointers(job, tree, [name for name in listed if not _NOT_BUILT.search(name) or _is_a_test(job, name)])
     try:
@@ -38,7 +39,7 @@ def check_tree(job: Job, tree: Path) -> None:
 
 
 def check_unpacked(job: Job, tree: Path, unpacked: Path, python: Interpreter) -> None:
-    """The rest, since only the build can tell what else its setup.py ships."""
+    """Check the other files, since only the build can tell what else its setup.py ships."""
     names = (path.relative_to(unpacked) for path in unpacked.rglob("*") if path.is_file())
     shipped = {name.as_posix() for name in names if not name.parts[0].endswith(".dist-info")}
     _refuse_pointers(job, unpacked, shipped)
@@ -46,7 +47,7 @@ def check_unpacked(job: Job, tree: Path, unpacked: Path, python: Interpreter) ->
 
 
 def _is_a_test(job: Job, name: str) -> bool:
-    """Of those that travel with the wheel and gate it."""
+    """Whether the file is among the tests that travel with the wheel and gate it."""
     return bool(job.recipe.smoke.active_files) and any(map(Path(name).is_relative_to, job.recipe.tests))
 
 
@@ -64,7 +65,7 @@ def _refuse_pointers(job: Job, root: Path, names: Collection[str]) -> None:
 def _sure_to_ship(job: Job, tree: Path) -> set[str]:
     """The modules of the project's own package, setup.py, and what the project says that it ships besides."""
     package = project_name_of(job.recipe.distribution)
-    root = tree / (job.recipe.subdirectory or "")
+    root = job.recipe.folder_in(tree)
     paths = [*_modules(root / package), *_modules(root / "src" / package), root / "setup.py"]
     paths += [path for pattern in job.project.shipped_sources(root) for path in root.glob(pattern)]
     return {path.relative_to(tree).as_posix() for path in paths if path.is_file()}
@@ -80,7 +81,10 @@ def _modules(package: Path) -> Iterator[Path]:
 
 
 def _check(job: Job, tree: Path, root: Path, names: Collection[str], python: Interpreter) -> None:
-    faults = {name: (line, "a merge-conflict marker") for name in names if (line := _marker_line(root / name))}
+    faults = {}
+    for name in names:
+        if line := _marker_line(root / name):
+            faults[name] = (line, "a merge-conflict marker")
     modules = [name for name in names if name.endswith(".py") and not _is_for_later_python(name, python)]
     for name, (line, message) in _syntax_errors(root, modules, python).items():
         faults.setdefault(name, (line, f"Python {python.minor} cannot read this: {message}"))
@@ -97,14 +101,16 @@ def _check(job: Job, tree: Path, root: Path, names: Collection[str], python: Int
 
 def _marker_line(path: Path) -> int | None:
     with path.open("rb") as file:
-        if b"\0" in (text := file.read(_SNIFFED_BYTES)):
+        start = file.read(_SNIFFED_BYTES)
+        if b"\0" in start:
             return None
-        text = (text + file.read()).removeprefix(b"\xef\xbb\xbf")
-    return text.count(b"\n", 0, found.start()) + 1 if (found := _MARKER.search(text)) else None
+        text = (start + file.read()).removeprefix(b"\xef\xbb\xbf")
+    marker = _MARKER.search(text)
+    return text.count(b"\n", 0, marker.start()) + 1 if marker else None
 
 
 def _is_for_later_python(name: str, python: Interpreter) -> bool:
-    """Such as torch's py312_intrinsics.py, which older Pythons never import."""
+    """Older Pythons never import a module such as torch's py312_intrinsics.py."""
     return any(tuple(map(int, version)) > major_minor(python.minor) for version in _NAMED_PYTHON.findall(name))
 
 
@@ -120,21 +126,29 @@ def _syntax_errors(root: Path, names: list[str], python: Interpreter) -> dict[st
 
 def _place(job: Job, tree: Path, name: str, line: int, what: str) -> str:
     """The file to mend, which may lie behind a link, and the commit that last changed the line."""
-    if (real := (tree / name).resolve()).is_relative_to(tree.resolve()):
+    real = (tree / name).resolve()
+    if real.is_relative_to(tree.resolve()):
         name = real.relative_to(tree.resolve()).as_posix()
     blamed = _blame(tree, "HEAD", name, line)
-    if blamed and blamed[0] != git(tree, "rev-parse", UPSTREAM):
-        return f"{name}:{line}: {what} (from the patch or submodule commit {blamed[2]!r})"
-    if job.source.dirty:
-        return f"{name}:{line}: {what} (in {job.source.repo})"
-    # The tree has no history, but the cache has.
-    blamed = blamed and (_blame(repository_of(job).path, blamed[0], name, blamed[1]) or blamed)
-    origin = f"{blamed[0][:12]}, {blamed[2]!r}" if blamed else str(job.source.commit)[:12]
-    return f"{name}:{line}: {what} (commit {origin})"
+    if blamed and blamed.commit != git(tree, "rev-parse", UPSTREAM):
+        origin = f"from the patch or submodule commit {blamed.subject!r}"
+    elif job.source.dirty:
+        origin = f"in {job.source.repo}"
+    elif blamed:  # the tree has no history, but the cache has
+        blamed = _blame(repository_of(job).path, blamed.commit, name, blamed.line) or blamed
+        origin = f"commit {blamed.commit[:12]}, {blamed.subject!r}"
+    else:
+        origin = f"commit {str(job.source.commit)[:12]}"
+    return f"{name}:{line}: {what} ({origin})"
 
 
-def _blame(repository: Path, commit: str, name: str, line: int) -> tuple[str, int, str] | None:
-    """The commit, the line's number in it, and its subject."""
+class _Blame(NamedTuple):
+    commit: str
+    line: int  # in that commit
+    subject: str
+
+
+def _blame(repository: Path, commit: str, name: str, line: int) -> _Blame | None:
     said = try_git(repository, "blame", "--porcelain", f"-L{line},{line}", commit, "--", name).stdout
     found = re.match(r"(\w+) (\d+) .*?^summary ([^\n]*)", said, re.DOTALL | re.MULTILINE)
-    return (found[1], int(found[2]), found[3]) if found else None
+    return _Blame(found[1], int(found[2]), found[3]) if found else None

@@ -16,6 +16,7 @@ from apex_wheels.system.git import git, is_checkout, try_git
 
 SUBJECT = "Submodules, at upstream's commits"
 _FETCHES_AT_ONCE = 8
+_SUBMODULE_MODE = "160000"
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Submodule:
 
 
 def lay_in_submodules(job: Job, tree: Path, log: Path | None) -> None:
-    """One commit on top of upstream's, whose message lists them. Each is fetched without history, into the cache."""
-
-    cache, one_at_a_time = job.config.git_cache(job.workspace.cache), threading.Lock()
+    """Add them in one commit, whose message lists them. Each is fetched without history, into the cache."""
+    cache = job.config.git_cache(job.workspace.cache)
+    one_at_a_time = threading.Lock()
 
     def fetch(module: Submodule) -> None:
         own = Path(job.source.repo, module.path)
@@ -63,15 +64,21 @@ def submodule_paths(tree: Path, commit: str) -> list[str]:
 
 
 def _declared(tree: Path, parent: Submodule) -> list[Submodule]:
-    entries = (entry.partition("\t") for entry in git(tree, "ls-tree", "-r", "-z", parent.commit).split("\0"))
-    commits = {path: about.split()[2] for about, _, path in entries if about.startswith("160000")}
+    commits = {}
+    for entry in git(tree, "ls-tree", "-r", "-z", parent.commit).split("\0"):
+        about, _, path = entry.partition("\t")
+        if about.startswith(_SUBMODULE_MODE):
+            commits[path] = about.split()[2]
     if not commits:
         return []
     listed = try_git(tree, "config", "--null", "--list", "--blob", f"{parent.commit}:.gitmodules").stdout
-    settings = {key: value for key, _, value in (entry.partition("\n") for entry in listed.split("\0"))}
-    names = {
-        posixpath.normpath(path): key.removesuffix(".path") for key, path in settings.items() if key.endswith(".path")
-    }
+    settings, names = {}, {}
+    for entry in listed.split("\0"):
+        key, _, value = entry.partition("\n")
+        settings[key] = value
+    for key, value in settings.items():
+        if key.endswith(".path"):
+            names[posixpath.normpath(value)] = key.removesuffix(".path")
     found = []
     for path, commit in commits.items():
         place, url = posixpath.join(parent.path, path), settings.get(f"{names.get(path)}.url")

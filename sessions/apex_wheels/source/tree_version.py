@@ -21,20 +21,20 @@ def stated_version(project: str, recipe: Recipe, tree: Path, source: Source | No
     name = recipe.version_file
     if (tree / name).is_file():
         return parse_version(read_text(tree / name, 4096).strip(), name), name
-    cause, hint = (
-        f"The {project} tree has no {name}",
-        f"Set `version_file` under [projects.{project}], or add the file with a patch.",
-    )
+    cause = f"The {project} tree has no {name}"
+    hint = f"Set `version_file` under [projects.{project}], or add the file with a patch."
     if _names_a_file(recipe):
         raise StageFailed(f"{cause}.", hint)
     for other, read in (("pyproject.toml", _in_pyproject), ("setup.py", _in_setup), ("PKG-INFO", _in_metadata)):
-        if (tree / other).is_file() and (text := read(tree / other)):
+        text = read(tree / other) if (tree / other).is_file() else None
+        if text:
             return parse_version(str(text), f"The version in {other}"), other
     if SCM_VARIABLE in recipe.version_variables and SCM_VARIABLE not in recipe.env:
         if source and source.tag and source.tag_commit != source.commit:
             return UNSTATED, "its build"  # which counts the commits since the tag, in the project's own scheme
         # A shallow source, or one that an earlier release locked, has only the name that it was asked by.
-        if source and (version := version_in_tag(source.tag or source.branch or "")):
+        version = version_in_tag(source.tag or source.branch or "") if source else None
+        if version:
             return version, "its tag"
         raise StageFailed(
             f"{project} takes its version from git's tags, and no tag with a version leads to this source.",
