@@ -11,7 +11,8 @@ import pytest
 
 from apex_wheels.plan.config import load_config
 from apex_wheels.plan.credentials import borrow_login
-from apex_wheels.system.errors import UsageError, redact
+from apex_wheels.system.errors import UsageError
+from apex_wheels.system.redaction import redact
 from tests.support.git_server import private_host
 from tests.support.results import make_wheel
 from tests.support.world import write_files

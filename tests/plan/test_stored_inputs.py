@@ -55,7 +55,7 @@ def test_a_lock_installs_what_it_says_although_every_upstream_has_moved(world, o
         monkeypatch.setenv(name, value)
     planner, cells = Planner(Flags(), world.home), [Cell("3.11", "release/2.9", "gfx94X-dcgpu")]
     (job,) = planner.jobs(planner.lock(cells), cells)
-    job.torch.install(job.config, old / "cache", job.torch.base_python(PYTHON), old / "env", Contents(job.tools), None)
+    job.torch.install(job.config, old / "cache", job.torch.find_python(PYTHON), old / "env", Contents(job.tools), None)
     assert sorted(path.stem for path in old.glob("env/lib/*/site-packages/*.dist-info")) == [
         "a_tool-1.0",
         "general-1.0",

@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from apex_wheels.records.needs import metadata_in
+from apex_wheels.system.archives import metadata_of_wheel
 from tests.support import binaries
 from tests.support.extension import FILES, SETUP, with_setup, write_sdist
 from tests.support.gpu_world import make_testable
@@ -168,7 +168,7 @@ def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_
     call("build", "--project", "./tiny")
     (wheel,) = (world.result() / "tiny").glob("*-py3-none-any.whl")
     assert ".torch.2.9.1." in wheel.name, "the short version would give every cell's wheel the same name"
-    assert re.findall(rb"Requires-Dist: (.*)", metadata_in(wheel)) == [b"torch>=2"]
+    assert re.findall(rb"Requires-Dist: (.*)", metadata_of_wheel(wheel)) == [b"torch>=2"]
 
     write_files(world.home / "tiny", {"csrc/kernel.cu": ""})
     assert "GPU sources such as csrc/kernel.cu" in call("build", "--project", "./tiny", code=1)
@@ -177,7 +177,7 @@ def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_
 @pytest.mark.parametrize(("when", "code"), [("True", 2), ("'bdist_wheel' in os.sys.argv", 1)])
 def test_a_torch_that_only_the_build_names_is_not_overwritten(world, call, when, code):
     """The lock leaves the cell out if the backend tells it in time. Otherwise the finished wheel is refused."""
-    requires = f"install_requires=['torch>=2.%d' % 10] if {when} else []"  # a literal would be read from the file
+    requires = f"install_requires=['torch>=2.10'] if {when} else []"
     setup = SETUP.replace("cmdclass=commands", f"cmdclass=commands, {requires}")
     write_files(world.home / "tiny", FILES | {"setup.py": setup})
     said = call("build", "--project", "./tiny", code=code)

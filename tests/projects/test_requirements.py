@@ -2,7 +2,7 @@
 
 import json
 
-from apex_wheels.records.needs import metadata_in
+from apex_wheels.system.archives import metadata_of_wheel
 from tests.support import binaries
 from tests.support.team import MEDIAN, write_project
 from tests.support.world_index import Index
@@ -18,7 +18,7 @@ def test_a_sibling_that_is_required_by_its_address_is_still_our_wheel(world, cal
     configure(world, "ourlib", MEDIAN, requires=[f"fastsort @ git+{(world.root / 'fastsort').as_uri()}@master"])
     call("build", "--project", "ourlib")
     (wheel,) = (world.result() / "ourlib").glob("*.whl")
-    assert b"Requires-Dist: fastsort\n" in metadata_in(wheel)
+    assert b"Requires-Dist: fastsort\n" in metadata_of_wheel(wheel)
     assert "ourlib" in json.loads(wheel.with_name("audit.json").read_text())["imported"]
 
 

@@ -12,7 +12,7 @@ from apex_wheels.pipeline import smoke as smoke_pipeline
 from apex_wheels.records.manifest import Manifest, Ops, Stage, WheelFile
 from apex_wheels.records.smoke import Check, Gpu, SmokeRecord
 from apex_wheels.smoke import run as smoke_run
-from apex_wheels.smoke.probe import Findings
+from apex_wheels.smoke.probe import SmokeFindings
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.workspace import sha256_of
@@ -91,7 +91,7 @@ class Bench:
     def _examine(self, manifest, wheel, python, level, *_):
         self.tested.append((sha256_of(wheel), level, not self.gpu_finds_fault))
         check = Check(group="adam", name="one step", outcome="failed" if self.gpu_finds_fault else "passed")
-        return Findings(checks=[check], gpu=Gpu(name="stand-in", arch="gfx942", driver="1"))
+        return SmokeFindings(checks=[check], gpu=Gpu(name="stand-in", arch="gfx942", driver="1"))
 
     def succeeds(self, *words):
         self.call(*words, code=None)

@@ -6,7 +6,7 @@ import pytest
 
 from apex_wheels.records.smoke import SMOKE_NAME, SmokeRecord
 from apex_wheels.records.verdicts import Verdicts
-from apex_wheels.smoke.launcher import Launcher
+from apex_wheels.smoke.launcher import ProbeLauncher
 from apex_wheels.system.errors import UsageError
 from tests.support.gpu_world import make_testable
 from tests.support.smoke_cell import NORM_ONLY, smoke_cell
@@ -23,7 +23,7 @@ def ending(script):
 
 
 def under(cell, text, **options):
-    return cell.run(launcher=Launcher.parse(text), **options)
+    return cell.run(launcher=ProbeLauncher.parse(text), **options)
 
 
 def standing(cell):
@@ -86,7 +86,7 @@ def test_it_starts_the_projects_own_tests_too_and_finds_its_files_and_programs(t
 @pytest.mark.parametrize(("text", "said"), [("absent-tool -x", "not a program"), ("env 'a", "cannot be split")])
 def test_a_mistyped_launcher_is_no_verdict(text, said):
     with pytest.raises(UsageError, match=said):
-        Launcher.parse(text)
+        ProbeLauncher.parse(text)
 
 
 def test_a_pass_under_a_launcher_neither_erases_a_pass_nor_lifts_a_failure(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import watchfiles
 
 from apex_wheels.plan.folder import snapshot
-from apex_wheels.system.file_events import stirrings
+from apex_wheels.system.file_events import folder_events
 from apex_wheels.system.git_cache import GitCache
 from tests.support import extension
 from tests.support.gpu_world import make_testable
@@ -200,7 +200,9 @@ def test_saves_are_polled_for_where_the_system_has_no_watches_left(tmp_path, mon
     monkeypatch.setattr(watchfiles, "watch", without_inotify)
     (tmp_path / "csrc").mkdir()
     seen = []
-    with contextlib.closing(stirrings([tmp_path], lambda path: seen.append(path) or path.suffix == ".cu")) as events:
+    with contextlib.closing(
+        folder_events([tmp_path], lambda path: seen.append(path) or path.suffix == ".cu")
+    ) as events:
         next(events)
         (tmp_path / "csrc/new.cu").write_text("")
         next(events)
@@ -208,7 +210,7 @@ def test_saves_are_polled_for_where_the_system_has_no_watches_left(tmp_path, mon
 
 
 def test_a_file_name_that_is_not_utf_8_does_not_end_the_watch(tmp_path):
-    with contextlib.closing(stirrings([tmp_path], lambda path: True)) as events:
+    with contextlib.closing(folder_events([tmp_path], lambda path: True)) as events:
         next(events)
         (tmp_path / os.fsdecode(b"caf\xe9.cu")).write_text("")
         assert next(events) is None

@@ -16,7 +16,8 @@ import invoke
 
 from apex_wheels.cli.flags import SHARED_HELP, call_with_flags, flags_of
 from apex_wheels.system import process
-from apex_wheels.system.errors import ApexWheelsError, UsageError, explained, redact
+from apex_wheels.system.errors import ApexWheelsError, UsageError, explained
+from apex_wheels.system.redaction import redact
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _CI_COMMANDS = re.compile(r"^([^\S\n]*:)(?=:)|(#)(?=#(?:vso)?\[)", re.MULTILINE)

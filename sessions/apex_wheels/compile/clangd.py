@@ -20,8 +20,8 @@ from apex_wheels.plan.tools import Tools
 from apex_wheels.records.cell import branch_label
 from apex_wheels.system import process
 from apex_wheels.system.environments import shared_environment
-from apex_wheels.system.errors import redact
 from apex_wheels.system.git import git
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import fingerprint, sha256_of, write_atomic
 
 DATABASE = "compile_commands.json"

@@ -13,7 +13,7 @@ from apex_wheels.compile.diagnostics import ERROR
 from apex_wheels.compile.progress import declared_extensions, project_files
 from apex_wheels.compile.standalone import files, flags
 from apex_wheels.compile.standalone.formats import CompiledFile, LauncherPlan
-from apex_wheels.system.errors import redact
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.scripts import write_script
 from apex_wheels.system.workspace import keep_scratch
 

@@ -21,7 +21,8 @@ from apex_wheels.publish.file_names import parse_version
 from apex_wheels.publish.lines import ALL
 from apex_wheels.publish.pages import labels
 from apex_wheels.publish.published import Published
-from apex_wheels.system.errors import ApexWheelsError, UsageError, redact
+from apex_wheels.system.errors import ApexWheelsError, UsageError
+from apex_wheels.system.redaction import redact
 
 logger = logging.getLogger(__name__)
 

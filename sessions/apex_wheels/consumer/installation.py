@@ -23,8 +23,9 @@ from apex_wheels.plan.config import Config
 from apex_wheels.projects import project_named
 from apex_wheels.projects.installed import REINSTALL, Installed
 from apex_wheels.system import process
-from apex_wheels.system.errors import StageFailed, redact
+from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.versions import major_minor
 from apex_wheels.system.workspace import PACKAGE
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain, toolchain_of

@@ -141,7 +141,7 @@ class WheelChooser:
         return found
 
     def _has_torch_of(self, offer: Offer) -> bool:
-        return self.environment.torch is not None and offer.origin.torch.is_met_by("torch", self.environment.torch)
+        return self.environment.torch is not None and offer.origin.torch.is_met_by(self.environment.torch)
 
     def _merit(self, wheels: Sequence[Offer]) -> tuple[bool, ...]:
         """The criteria for choosing, with the most important first."""

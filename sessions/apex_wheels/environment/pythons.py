@@ -23,7 +23,7 @@ def build_environment(job: Job, log: Path | None = None) -> Interpreter:
     torch lies in an environment of its own behind them, so that projects with different tools share one copy.
     """
     torch, cache = job.torch, job.workspace.cache
-    base = torch.base_python(job.cell.python)
+    base = torch.find_python(job.cell.python)
     contents = torch.environment_key(base, job.tools)
     if contents is None:
         return _with_locked_torch(job, base)
@@ -61,7 +61,7 @@ def smoke_environment(
 ) -> Path:
     """Returns the Python of a new environment with the job's torch, the wheel, and our wheels that it needs."""
     contents = Contents(job.recipe.smoke.requirements, [wheel, *siblings], job.family.chips)
-    base = job.torch.base_python(job.cell.python)
+    base = job.torch.find_python(job.cell.python)
     python = job.torch.install(job.config, job.workspace.cache, base, folder, contents, log)
     _with_locked_torch(job, describe(python))
     return python

@@ -8,7 +8,7 @@ from junitparser import Failure, JUnitXml, Skipped, TestCase, TestSuite
 from apex_wheels.nightly.status import published_in, tally
 from apex_wheels.records.result import Result
 from apex_wheels.smoke.junit import legal_in_xml
-from apex_wheels.system.errors import redact
+from apex_wheels.system.redaction import redact
 
 _SIGNS = {"passed": "✅", "not tested": "⚪", "running": "⏳"}
 _MAX_DETAIL = 300

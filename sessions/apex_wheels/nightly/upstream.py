@@ -7,8 +7,9 @@ from apex_wheels.pipeline.flags import CellFlags, Flags
 from apex_wheels.pipeline.planner import Planner
 from apex_wheels.plan.commits import Commits, SourceChoice
 from apex_wheels.plan.job import Job
-from apex_wheels.system.errors import ApexWheelsError, UpstreamError, UsageError, redact
+from apex_wheels.system.errors import ApexWheelsError, UpstreamError, UsageError
 from apex_wheels.system.memo import Memo
+from apex_wheels.system.redaction import redact
 
 
 @dataclass(frozen=True)

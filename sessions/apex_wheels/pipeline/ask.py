@@ -25,7 +25,7 @@ _COMPILED = (".c", ".cc", ".cpp", ".cu", ".hip", ".h", ".hpp", ".cuh", ".inl")  
 def ask_backend(job: Job) -> BackendAnswer | None:
     """Return None if the backend cannot be run. The build then meets the same error, and records it with its logs."""
     try:
-        job.torch.base_python(job.cell.python)  # Without its Python, a checkout would be wasted.
+        job.torch.find_python(job.cell.python)  # Without its Python, a checkout would be wasted.
         with job.workspace.scratch(f"ask {job.title}") as scratch:
             tree = scratch / "tree"
             check_out(job, tree)

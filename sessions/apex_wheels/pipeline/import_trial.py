@@ -18,8 +18,9 @@ from apex_wheels.plan.job import Job
 from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.plan.torch_sources.installing import pins_for, with_pins_of
-from apex_wheels.records.needs import metadata_in, requirements_of, sibling_distributions
+from apex_wheels.records.needs import requirements_of, sibling_distributions
 from apex_wheels.system import process
+from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.environments import shared_environment
 from apex_wheels.system.findings import listing
 from apex_wheels.system.interpreters import describe
@@ -112,14 +113,14 @@ def _requirements(job: Job, wheels: Sequence[Path]) -> tuple[list[str], set[str]
     """Return what the wheels require, and the names among that which only a wheel of ours may satisfy."""
     manifest = job.result.manifest()
     assert manifest
-    metadata = [metadata_in(wheel) for wheel in wheels]
+    metadata = [metadata_of_wheel(wheel) for wheel in wheels]
     required = sorted({line for text in metadata for line in requirements_of(manifest, text)})
     return required, {name for text in metadata for name in sibling_distributions(manifest, text)}
 
 
 def _install_requirements(job: Job, requirements: Sequence[str], log: Path) -> Sequence[Path]:
     """Return the folders that hold these packages, as the lock pins them."""
-    cache, base = job.workspace.cache, job.torch.base_python(job.cell.python)
+    cache, base = job.workspace.cache, job.torch.find_python(job.cell.python)
 
     def install(folder: Path) -> Path:
         logger.info("%s: installing the wheel's requirements", job.title)
@@ -129,7 +130,7 @@ def _install_requirements(job: Job, requirements: Sequence[str], log: Path) -> S
 
 
 def _folder_for(job: Job, requirements: Sequence[str]) -> Path:
-    base = job.torch.base_python(job.cell.python)
+    base = job.torch.find_python(job.cell.python)
     key = fingerprint(base.executable.resolve(), base.version, requirements, job.packages.pins)
     return job.workspace.cache / "envs" / key
 

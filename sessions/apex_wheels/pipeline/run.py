@@ -20,7 +20,7 @@ from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.result import Result
 from apex_wheels.records.smoke import Level
 from apex_wheels.records.verdicts import Verdicts
-from apex_wheels.smoke.launcher import Launcher
+from apex_wheels.smoke.launcher import ProbeLauncher
 from apex_wheels.source.prepared import edits_in
 from apex_wheels.system import process
 from apex_wheels.system.cores import job_budget
@@ -125,7 +125,7 @@ def _test_if_possible(job: Job, *, smoke: bool) -> None:
 def smoke_cells(
     jobs: Sequence[Job], level: Level = "usual", timeout: float | None = None, under: str | None = None
 ) -> list[CellOutcome]:
-    launcher = None if under is None else Launcher.parse(under)
+    launcher = None if under is None else ProbeLauncher.parse(under)
 
     def smoke(job: Job) -> None:
         manifest = _manifest_of(job)

@@ -14,7 +14,7 @@ from apex_wheels.records.result import Result
 from apex_wheels.records.settings import Family
 from apex_wheels.records.smoke import Level, SmokeRecord
 from apex_wheels.records.verdicts import Verdicts
-from apex_wheels.smoke.launcher import Launcher
+from apex_wheels.smoke.launcher import ProbeLauncher
 from apex_wheels.smoke.run import record_if_changed, record_not_tested, run_smoke
 from apex_wheels.system.errors import Refused, StageFailed
 from apex_wheels.toolchains import detect_gpus
@@ -60,7 +60,11 @@ def with_todays_checks(job: Job, manifest: Manifest) -> Job:
 
 
 def smoke_cell(
-    job: Job, manifest: Manifest, level: Level = "usual", timeout: float | None = None, launcher: Launcher | None = None
+    job: Job,
+    manifest: Manifest,
+    level: Level = "usual",
+    timeout: float | None = None,
+    launcher: ProbeLauncher | None = None,
 ) -> SmokeRecord:
     """Raises unless the wheel passes. The caller holds the cell's lock."""
     if not manifest.audited or manifest.wheel is None:
@@ -91,7 +95,7 @@ def smoke_cell(
     return record
 
 
-def _judge(step: RunningStage, record: SmokeRecord, result: Result, launcher: Launcher | None) -> None:
+def _judge(step: RunningStage, record: SmokeRecord, result: Result, launcher: ProbeLauncher | None) -> None:
     """Raise if the wheel has failed, now or before. Otherwise give the stage its outcome."""
     if record.outcome == "failed":
         raise StageFailed(f"The smoke test failed: {record.reason}")

@@ -9,8 +9,9 @@ from apex_wheels.plan.torch_sources import BuiltTorch
 from apex_wheels.projects import Project, project_named, torch_builder
 from apex_wheels.projects.pytorch.triton import TRITON
 from apex_wheels.records.manifest import MANIFEST_NAME, Manifest, ProjectOutcome
-from apex_wheels.records.needs import metadata_in, projects_needed
+from apex_wheels.records.needs import projects_needed
 from apex_wheels.records.result import Result
+from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import StageFailed
 
 
@@ -45,7 +46,7 @@ def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
     manifest = job.result.manifest()
     assert manifest
     found = {job.project.name: wheel}
-    pending = list(projects_needed(manifest.changed(lock=job.lock), metadata_in(wheel), to_test=True))
+    pending = list(projects_needed(manifest.changed(lock=job.lock), metadata_of_wheel(wheel), to_test=True))
     for name in pending:
         project = project_named(name)
         if name in found or project.provides_torch:
@@ -57,7 +58,7 @@ def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
                 f"Build {name} too, or copy the cell's whole result folder.",
             )
         found[name] = sibling.wheel
-        pending += projects_needed(sibling.manifest, metadata_in(sibling.wheel))
+        pending += projects_needed(sibling.manifest, metadata_of_wheel(sibling.wheel))
     return [path for path in found.values() if path != wheel]
 
 

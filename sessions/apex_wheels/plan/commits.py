@@ -10,7 +10,6 @@ from apex_wheels.plan.folder import read_file, snapshot
 from apex_wheels.plan.pins import PIN_FILE, Pin, find_pin
 from apex_wheels.plan.releases import released_source
 from apex_wheels.plan.remote import Remote, is_pattern
-from apex_wheels.plan.remote import version_in_tag as version_in_tag
 from apex_wheels.plan.sdist import is_sdist, sdist_source
 from apex_wheels.projects import DEFAULT_PROJECT, TORCH_PROJECT, project_named
 from apex_wheels.records.lock import Source

@@ -87,7 +87,7 @@ def work_out_recipe(read: ReadFile, address: str, subdirectory: str | None = Non
     names = (
         files.lookup("project", "name"),
         email.message_from_string(files.text("PKG-INFO"))["Name"],
-        script.argument("name"),
+        script.argument("name", may_guess=True),
         setup_cfg.get("metadata", "name", fallback=None),
         last_part.removesuffix(".git"),  # the build finds out if this is wrong
     )

@@ -19,12 +19,15 @@ class SetupScript:
             self._module = ast.parse(source)
         self._nodes = list(ast.walk(self._module))
 
-    def argument(self, name: str) -> object:
-        """What `setup()` is given under that name. None if only running the script would tell."""
+    def argument(self, name: str, *, may_guess: bool = False) -> object:
+        """What `setup()` is given under that name. None if only running the script would tell.
+
+        A guess takes `a if condition else b` for `a`, which is the usual case.
+        """
         for keyword in self._keywords:
             if keyword.arg == name:
                 with contextlib.suppress(ValueError, TypeError, RecursionError):
-                    return self._value(keyword.value)
+                    return self._value(keyword.value, may_guess)
         return None
 
     def computes(self, name: str) -> bool:
@@ -78,11 +81,11 @@ class SetupScript:
                         return text
         return "1"
 
-    def _value(self, node: ast.expr) -> object:
-        if isinstance(node, ast.IfExp):  # the first is the usual case
-            return self._value(node.body)
+    def _value(self, node: ast.expr, may_guess: bool) -> object:
+        if may_guess and isinstance(node, ast.IfExp):
+            return self._value(node.body, may_guess)
         if isinstance(node, ast.Name):
-            return self._value(self._only_value_of(node.id))
+            return self._value(self._only_value_of(node.id), may_guess)
         return ast.literal_eval(node)
 
     def _only_value_of(self, variable: str) -> ast.expr:

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from apex_wheels.records.lock import TOOL, Source
-from apex_wheels.system.errors import redact
 from apex_wheels.system.git import git, head_of, is_checkout, try_git
 from apex_wheels.system.model import read_toml
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import PACKAGE
 
 

@@ -10,7 +10,7 @@ _RUNS = Path(__file__).with_name("runs.json")
 
 
 @dataclass(frozen=True)
-class Listing:
+class RecipeSummary:
     name: str
     version: str | None  # None: it follows the torch branch
     built_for: tuple[str, ...]  # the GPU targets for which the real source has compiled and passed the audit
@@ -18,14 +18,14 @@ class Listing:
     note: str
 
 
-def catalogue() -> list[Listing]:
+def catalogue() -> list[RecipeSummary]:
     runs = read_json(_RUNS)
     listings = []
     for project in PROJECTS:
         recipe = project.recipe_table()
         run = runs.get(project.name, {})
         listings.append(
-            Listing(
+            RecipeSummary(
                 name=recipe["distribution"],
                 version=recipe.get("version"),
                 built_for=tuple(run.get("built_for", ())),

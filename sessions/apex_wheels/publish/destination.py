@@ -13,8 +13,9 @@ from apex_wheels.publish.index import RELEASED, STAGING, indexes_in
 from apex_wheels.publish.s3 import open_bucket
 from apex_wheels.publish.store import Store, contending
 from apex_wheels.records.channels import OPEN_CHANNEL, Channel
-from apex_wheels.system.errors import Refused, UsageError, redact
+from apex_wheels.system.errors import Refused, UsageError
 from apex_wheels.system.model import Stored, Url
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import Workspace
 
 MARKER = "_channel.json"

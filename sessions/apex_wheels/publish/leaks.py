@@ -14,7 +14,8 @@ from apex_wheels.publish.store import parallel
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.public import private_places, public_manifest, public_smoke
 from apex_wheels.records.smoke import SmokeRecord
-from apex_wheels.system.errors import UsageError, redact
+from apex_wheels.system.errors import UsageError
+from apex_wheels.system.redaction import redact
 
 WAS_PUBLIC = "Anyone may have read it, so revoke any password or token that it held"
 REMOVE = f"write it again without what is not known to be safe. {WAS_PUBLIC}"

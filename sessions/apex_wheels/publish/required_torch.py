@@ -6,8 +6,9 @@ from apex_wheels.plan.torch_sources import locked_source
 from apex_wheels.projects import project_named
 from apex_wheels.publish.file_names import identify, parse_version
 from apex_wheels.records.manifest import Manifest
-from apex_wheels.system.errors import Refused, redact
+from apex_wheels.system.errors import Refused
 from apex_wheels.system.model import Model, Url
+from apex_wheels.system.redaction import redact
 
 COPIES = "_torch/"  # under the root, so that all its indexes share one copy of each file
 TO_ROOT = "../../"  # from an index
@@ -75,7 +76,7 @@ class RequiredTorch(Model):
         source = locked_source(packages)
         return cls(
             version=version,
-            index=packages.index and redact(packages.index),
+            index=redact(packages.index) if packages.index and not source.preinstalled else None,
             extras=source.extras(manifest.family.chips),
             preinstalled=source.preinstalled,
         )
@@ -92,5 +93,5 @@ class RequiredTorch(Model):
     def with_extras(self, project: str) -> str:
         return f"torch[{','.join(self.extras)}]" if self.extras and project == "torch" else project
 
-    def is_met_by(self, project: str, version: str) -> bool:
-        return project == "torch" and parse_version(version) == parse_version(self.version)
+    def is_met_by(self, version: str) -> bool:
+        return parse_version(version) == parse_version(self.version)

@@ -24,8 +24,9 @@ from apex_wheels.publish.required_torch import COPIES, TO_ROOT, PinnedFile, Requ
 from apex_wheels.publish.store import MAX_FILE_BYTES, LocalFile, Store
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.public import is_public_address
-from apex_wheels.system.errors import NotReady, UpstreamError, redact
+from apex_wheels.system.errors import NotReady, UpstreamError
 from apex_wheels.system.memo import Memo
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.simple_index import IndexFile, SimpleIndex
 from apex_wheels.system.workspace import sha256_of
 

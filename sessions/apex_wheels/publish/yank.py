@@ -17,7 +17,8 @@ from apex_wheels.publish.inventory import Inventory, take_inventory
 from apex_wheels.publish.store import parallel
 from apex_wheels.publish.writing import bring_up_to_date, prepare_root
 from apex_wheels.records.facts import MAX_REASON, Fact, Kind, judge
-from apex_wheels.system.errors import UsageError, redact
+from apex_wheels.system.errors import UsageError
+from apex_wheels.system.redaction import redact
 
 
 @dataclass(frozen=True)

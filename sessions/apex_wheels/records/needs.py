@@ -8,10 +8,7 @@ from packaging.utils import canonicalize_name
 
 from apex_wheels.projects import torch_builder
 from apex_wheels.records.manifest import Manifest
-from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import StageFailed
-
-metadata_in = metadata_of_wheel
 
 
 def requirements_of(manifest: Manifest, metadata: bytes) -> tuple[str, ...]:

@@ -16,12 +16,12 @@ _ERROR_SUMMARY = re.compile(r"^=+[\d=]* (ERROR SUMMARY: [1-9].*|RACECHECK SUMMAR
 
 
 @dataclass(frozen=True)
-class Launcher:
+class ProbeLauncher:
     text: str  # as the user gave it
     command: tuple[str, ...]
 
     @classmethod
-    def parse(cls, text: str) -> "Launcher":
+    def parse(cls, text: str) -> "ProbeLauncher":
         """Split as a shell would, with nothing expanded. The probe runs elsewhere, so files get full paths."""
         example = 'Give a program and its options, as in --under "compute-sanitizer --tool memcheck".'
         try:

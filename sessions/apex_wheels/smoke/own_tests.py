@@ -21,7 +21,7 @@ from apex_wheels.smoke.junit import error_xml
 from apex_wheels.smoke.probe import Probe
 from apex_wheels.smoke.standalone.own_tests import NO_PYTEST_EXIT_CODE
 from apex_wheels.system import process
-from apex_wheels.system.errors import redact
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import write_atomic
 
 logger = logging.getLogger(__name__)

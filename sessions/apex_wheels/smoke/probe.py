@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from apex_wheels.records.smoke import SETUP, Check, Failure, Gpu, Timing
-from apex_wheels.smoke.launcher import Launcher
+from apex_wheels.smoke.launcher import ProbeLauncher
 from apex_wheels.system import process
-from apex_wheels.system.errors import redact
+from apex_wheels.system.redaction import redact
 from apex_wheels.toolchains import toolchain_of
 
 _PACKAGE = "smoke_probe"
@@ -22,7 +22,7 @@ _LIMITED_SHARE = 0.15  # of the whole test's time, for one check that a limit co
 
 
 @dataclass
-class Findings:
+class SmokeFindings:
     checks: list[Check] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     ops: dict[str, Literal["checked", "only loaded"]] = field(default_factory=dict)
@@ -62,9 +62,15 @@ class Probe:
     """`facts` are what every process is told. All processes add to `findings`, and the checks share one time limit."""
 
     def __init__(
-        self, python: Path, scratch: Path, env: Mapping[str, str], log: Path, timeout: float, launcher: Launcher | None
+        self,
+        python: Path,
+        scratch: Path,
+        env: Mapping[str, str],
+        log: Path,
+        timeout: float,
+        launcher: ProbeLauncher | None,
     ) -> None:
-        self.findings = Findings()
+        self.findings = SmokeFindings()
         self.facts: dict[str, Any] = {}
         self.scratch = scratch
         self.python = python

@@ -14,9 +14,9 @@ from apex_wheels.records.smoke import SETUP, Level, SmokeRecord
 from apex_wheels.records.verdicts import Verdicts
 from apex_wheels.smoke.environment import jit_cache, probe_environment
 from apex_wheels.smoke.junit import JUNIT_NAME, junit_xml
-from apex_wheels.smoke.launcher import Launcher
+from apex_wheels.smoke.launcher import ProbeLauncher
 from apex_wheels.smoke.own_tests import forget_results, run_own_tests
-from apex_wheels.smoke.probe import Findings, Probe
+from apex_wheels.smoke.probe import Probe, SmokeFindings
 from apex_wheels.system.errors import UsageError
 from apex_wheels.system.workspace import sha256_of, write_atomic
 
@@ -37,7 +37,7 @@ def run_smoke(
     level: Level = "usual",
     timeout: float | None = None,
     toolchain_env: Mapping[str, str],
-    launcher: Launcher | None = None,
+    launcher: ProbeLauncher | None = None,
 ) -> SmokeRecord:
     """Test the wheel in `folder`, which is installed in the environment of `python`."""
     started = time.monotonic()
@@ -52,7 +52,7 @@ def run_smoke(
     if timeout is None:
         timeout = LONG_TIMEOUT if manifest.jit_only or level == "deep" or launcher else USUAL_TIMEOUT
 
-    found = Findings()
+    found = SmokeFindings()
     if overrides := manifest.family.toolchain.overrides():
         found.not_tested = f"{', '.join(overrides)} overrides the GPU's architecture, which is no evidence. Unset it."
     else:
@@ -72,13 +72,13 @@ def record_if_changed(manifest: Manifest, folder: Path) -> SmokeRecord | None:
     if digest == declared.sha256:
         return None
     reason = f"{wheel.name} is not the file that the manifest describes. Copy or build it again."
-    record = _judge(manifest, Findings(failure="wheel changed", reason=reason))
+    record = _judge(manifest, SmokeFindings(failure="wheel changed", reason=reason))
     return _save(record.changed(wheel_sha256=digest), folder)
 
 
 def record_not_tested(manifest: Manifest, folder: Path, reason: str) -> SmokeRecord:
     """For a machine without the right GPU."""
-    return _save(_judge(manifest, Findings(not_tested=reason or "No GPU was available.")), folder)
+    return _save(_judge(manifest, SmokeFindings(not_tested=reason or "No GPU was available.")), folder)
 
 
 def _examine(
@@ -88,8 +88,8 @@ def _examine(
     level: Level,
     timeout: float,
     toolchain_env: Mapping[str, str],
-    launcher: Launcher | None,
-) -> Findings:
+    launcher: ProbeLauncher | None,
+) -> SmokeFindings:
     log = wheel.parent / SMOKE_LOG
     log.unlink(missing_ok=True)
     forget_results(wheel.parent)
@@ -126,7 +126,7 @@ def _facts(manifest: Manifest, wheel: Path, probe: Probe) -> dict[str, Any]:
     }
 
 
-def _judge(manifest: Manifest, found: Findings) -> SmokeRecord:
+def _judge(manifest: Manifest, found: SmokeFindings) -> SmokeRecord:
     wheel = _wheel_of(manifest)
     record = SmokeRecord(
         outcome="failed",

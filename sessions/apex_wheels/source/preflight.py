@@ -32,7 +32,7 @@ def check_tree(job: Job, tree: Path) -> None:
     listed = try_git(tree, "grep", "-z", "--files-with-matches", "-F", _POINTER.decode()).stdout.split("\0")[:-1]
     _refuse_pointers(job, tree, [name for name in listed if not _NOT_BUILT.search(name) or _is_a_test(job, name)])
     try:
-        python = job.torch.base_python(job.cell.python)
+        python = job.torch.find_python(job.cell.python)
     except StageFailed:  # the next stage reports a missing Python
         return
     _check(job, tree, tree, _sure_to_ship(job, tree), python)

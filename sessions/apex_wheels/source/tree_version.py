@@ -5,8 +5,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from apex_wheels.plan.commits import version_in_tag
 from apex_wheels.plan.metadata import SCM_VARIABLE
+from apex_wheels.plan.remote import version_in_tag
 from apex_wheels.plan.setup_script import SetupScript
 from apex_wheels.plan.version import UNSTATED
 from apex_wheels.records.lock import Source
@@ -64,7 +64,7 @@ def _in_pyproject(path: Path) -> object:
 
 
 def _in_setup(path: Path) -> object:
-    return SetupScript(path.read_bytes()).argument("version")
+    return SetupScript(path.read_bytes()).argument("version", may_guess=True)
 
 
 def _in_metadata(path: Path) -> object:

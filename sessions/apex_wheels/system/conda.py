@@ -8,7 +8,8 @@ from pathlib import Path
 
 from apex_wheels.system import web
 from apex_wheels.system.environments import shared_environment
-from apex_wheels.system.errors import StageFailed, UpstreamError, redact
+from apex_wheels.system.errors import StageFailed, UpstreamError
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import fingerprint, write_atomic
 
 logger = logging.getLogger(__name__)

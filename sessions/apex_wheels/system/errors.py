@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterator
 from pathlib import Path
 
-from apex_wheels.system.redaction import redact as redact
+from apex_wheels.system.redaction import redact
 
 DISK_HINT = "Free some space, as `invoke clean --caches` does, or move APEX_WHEELS_CACHE or APEX_WHEELS_WORKDIR."
 

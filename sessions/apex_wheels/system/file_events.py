@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 _TICK_MILLISECONDS = 200
 
 
-def stirrings(
+def folder_events(
     folders: Sequence[Path], matters: Callable[[Path], bool], polled: Callable[[], object] = tuple
 ) -> Generator[None]:
     """Yields once as soon as the folders are watched, and then after each burst of events that may have changed them.

@@ -17,7 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from apex_wheels.system.errors import NewerFormat, UsageError, redact
+from apex_wheels.system.errors import NewerFormat, UsageError
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import write_atomic
 
 SCHEMA_VERSION = 2

@@ -19,7 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from apex_wheels.system.errors import DISK_HINT, StageFailed, naming, redact
+from apex_wheels.system.errors import DISK_HINT, StageFailed, naming
+from apex_wheels.system.redaction import redact
 
 Command = Sequence[str | Path]
 

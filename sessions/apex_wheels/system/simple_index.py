@@ -20,10 +20,10 @@ from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel
 from packaging.version import Version
 
 from apex_wheels.system import dead_hosts, web
-from apex_wheels.system.archives import DAMAGE, metadata_of_sdist
-from apex_wheels.system.archives import metadata_of_wheel as metadata_of_wheel
-from apex_wheels.system.errors import NotReady, UpstreamError, redact
+from apex_wheels.system.archives import DAMAGE, metadata_of_sdist, metadata_of_wheel
+from apex_wheels.system.errors import NotReady, UpstreamError
 from apex_wheels.system.memo import Memo
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.uv import certificates, named_default_index
 from apex_wheels.system.workspace import fingerprint, write_atomic
 

@@ -18,7 +18,8 @@ from urllib.parse import unquote, urlsplit
 from platformdirs import site_config_dir, user_config_path
 
 from apex_wheels.system import process
-from apex_wheels.system.errors import StageFailed, UsageError, redact
+from apex_wheels.system.errors import StageFailed, UsageError
+from apex_wheels.system.redaction import redact
 
 # These would get round the lock or its hashes.
 _IGNORED = ("UV_OVERRIDE", "UV_EXCLUDE", "UV_NO_VERIFY_HASHES", "UV_REQUIRE_HASHES")

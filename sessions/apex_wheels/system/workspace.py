@@ -17,8 +17,9 @@ from pathlib import Path
 
 import platformdirs
 
-from apex_wheels.system.errors import naming, redact
+from apex_wheels.system.errors import naming
 from apex_wheels.system.process import check_interrupted
+from apex_wheels.system.redaction import redact
 
 logger = logging.getLogger(__name__)
 

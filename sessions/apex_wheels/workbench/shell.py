@@ -18,11 +18,11 @@ from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.records.result import ResultFolder
 from apex_wheels.system import process
+from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.environments import shared_environment
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter, describe
 from apex_wheels.system.scripts import write_alias
-from apex_wheels.system.simple_index import metadata_of_wheel
 from apex_wheels.system.uv import UvPip, uv_program
 from apex_wheels.system.workspace import exclusive, fingerprint
 
@@ -96,7 +96,7 @@ def _members(wheel: Path) -> list[str]:
 def _environment(job: Job, wheels: Sequence[_Wheel], sdk: Path) -> Path:
     """The environment outlasts a rebuild, unless the wheels' requirements change."""
     torch, cache = job.torch, job.workspace.cache
-    base = torch.base_python(job.cell.python)
+    base = torch.find_python(job.cell.python)
     requirements = [*job.tools, *(line for wheel in wheels for line in wheel.job.recipe.smoke.requirements)]
 
     def fill(folder: Path) -> Path:

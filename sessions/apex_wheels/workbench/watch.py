@@ -18,7 +18,7 @@ from apex_wheels.plan.series import patches_for, refuse_strays
 from apex_wheels.records.lock import Lock, Problem, Source, Sources
 from apex_wheels.system import dead_hosts
 from apex_wheels.system.errors import ApexWheelsError, UsageError
-from apex_wheels.system.file_events import stirrings
+from apex_wheels.system.file_events import folder_events
 from apex_wheels.system.git import try_git
 from apex_wheels.system.workspace import Workspace
 
@@ -95,7 +95,7 @@ class Watch:
         folders = list(self._folders.values())
         waiting = f"Watching {', '.join(map(str, folders))}. Ctrl-C ends the watch."
         last_message = ""
-        with contextlib.closing(stirrings(folders, self._matters, self._settings)) as events:
+        with contextlib.closing(folder_events(folders, self._matters, self._settings)) as events:
             while True:
                 next(events)
                 try:

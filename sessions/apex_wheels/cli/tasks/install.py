@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from apex_wheels.cli.common import command, print_json, say
 from apex_wheels.plan.setup import Setup
-from apex_wheels.system.errors import redact
+from apex_wheels.system.redaction import redact
 
 if TYPE_CHECKING:
     from apex_wheels.consumer.install import InstallPlan, NothingFits

@@ -1,7 +1,7 @@
 """`invoke recipes`."""
 
 from apex_wheels.cli.common import command, print_json, print_table
-from apex_wheels.projects.catalogue import Listing, catalogue
+from apex_wheels.projects.catalogue import RecipeSummary, catalogue
 
 HEADERS = ("Project", "Version", "Built for", "Tested on", "Note")
 
@@ -17,7 +17,7 @@ def recipes(json: bool = False) -> None:
         print_table(HEADERS, map(row_of, listings))
 
 
-def row_of(listing: Listing) -> tuple[str, ...]:
+def row_of(listing: RecipeSummary) -> tuple[str, ...]:
     built_for = ", ".join(listing.built_for) or "nothing yet"
     tested_on = ", ".join(listing.tested_on) or "nothing yet"
     return listing.name, listing.version or "by torch branch", built_for, tested_on, listing.note

@@ -93,9 +93,6 @@ class TorchSource(abc.ABC):
         """The interpreter that environments are made from."""
         return find_python(version)
 
-    def base_python(self, version: str) -> Interpreter:
-        return self.find_python(version)
-
     def environment_key(self, base: Interpreter, tools: Sequence[str]) -> object:
         """All that decides what a build environment holds. None: `base` can build as it is."""
         return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from apex_wheels.system.errors import redact
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.simple_index import IndexFile
 from apex_wheels.system.workspace import fingerprint, write_atomic
 

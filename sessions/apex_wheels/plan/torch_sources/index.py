@@ -24,8 +24,9 @@ from apex_wheels.records.lock import FROM_SOURCE, Packages
 from apex_wheels.records.settings import NIGHTLY
 from apex_wheels.system import process
 from apex_wheels.system.environments import create_environment, shared_environment
-from apex_wheels.system.errors import NotReady, StageFailed, UpstreamError, UsageError, redact
+from apex_wheels.system.errors import NotReady, StageFailed, UpstreamError, UsageError
 from apex_wheels.system.interpreters import Interpreter
+from apex_wheels.system.redaction import redact
 from apex_wheels.system.uv import UvPip
 from apex_wheels.system.versions import major_minor, parse_version, rocm_of
 from apex_wheels.system.workspace import fingerprint
