@@ -92,7 +92,7 @@ def requirements_of(job: Job, tools: Tools, tree: Path, log: Path) -> list[str]:
 
 def _run_driver(
     launcher: Launcher, tree: Path, variables: dict[str, str], log: Path, *, only_ask: bool
-) -> process.Result:
+) -> process.Finished:
     """The driver runs the project's build backend in the cell's Python. `variables` are the recipe's own."""
     job, tools, scratch = launcher.job, launcher.tools, launcher.scratch
     cmake = is_driven_by_cmake(job.recipe, tree)

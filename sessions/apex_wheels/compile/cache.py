@@ -128,7 +128,7 @@ def _serve(program: str, cache: Path) -> Iterator[dict[str, str]]:
         variables = {"SCCACHE_DIR": str(store), "SCCACHE_BASEDIRS": str(cache), "SCCACHE_SERVER_UDS": str(socket)}
         variables |= {"SCCACHE_IDLE_TIMEOUT": "0", "SCCACHE_DIRECT": "false"}
         env = {**os.environ, **variables}
-        ended: list[process.Result] = []
+        ended: list[process.Finished] = []
 
         def serve() -> None:
             with contextlib.suppress(process.Interrupted):

@@ -34,7 +34,7 @@ _SYSTEM_FOLDERS = ("/usr/include", "/usr/local/include", "/usr/lib", "/usr/lib64
 _PATCH = "Change that with a patch: `invoke patch` prepares a tree for it. "
 
 
-def explain(launcher: Launcher, tree: Path, result: process.Result, variables: Mapping[str, str]) -> ApexWheelsError:
+def explain(launcher: Launcher, tree: Path, result: process.Finished, variables: Mapping[str, str]) -> ApexWheelsError:
     """The error to raise for a failed build. `variables` are the recipe's own."""
     return (
         _wrong_for_the_cell(launcher.job, tree, result)
@@ -43,7 +43,7 @@ def explain(launcher: Launcher, tree: Path, result: process.Result, variables: M
     )
 
 
-def _wrong_for_the_cell(job: Job, tree: Path, result: process.Result) -> StageFailed | None:
+def _wrong_for_the_cell(job: Job, tree: Path, result: process.Finished) -> StageFailed | None:
     plan, table = read_plan(tree.parent), f"[projects.{job.project}]"
     if name := plan.get("other_name"):
         return StageFailed(
@@ -69,7 +69,7 @@ def _wrong_for_the_cell(job: Job, tree: Path, result: process.Result) -> StageFa
     return None
 
 
-def _known_cause(launcher: Launcher, result: process.Result) -> ApexWheelsError | None:
+def _known_cause(launcher: Launcher, result: process.Finished) -> ApexWheelsError | None:
     plan, tools = read_plan(launcher.scratch), launcher.tools
     if "refusal" in plan:
         return UsageError(plan["refusal"], "Check --ops and --skip-ops.")
@@ -88,7 +88,9 @@ def _known_cause(launcher: Launcher, result: process.Result) -> ApexWheelsError 
     return None
 
 
-def _compile_error(launcher: Launcher, tree: Path, result: process.Result, variables: Mapping[str, str]) -> StageFailed:
+def _compile_error(
+    launcher: Launcher, tree: Path, result: process.Finished, variables: Mapping[str, str]
+) -> StageFailed:
     job, scratch = launcher.job, launcher.scratch
     lines = (result.stdout + result.stderr).splitlines()
     originals = Originals.of(job, tree)

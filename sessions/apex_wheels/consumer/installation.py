@@ -21,7 +21,7 @@ from apex_wheels.consumer.diagnosis import Diagnosis, examine
 from apex_wheels.consumer.environment import UserEnvironment
 from apex_wheels.plan.config import Config
 from apex_wheels.projects import project_named
-from apex_wheels.projects.installed import REINSTALL, Installed
+from apex_wheels.projects.installed import REINSTALL, InstalledProject
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter
@@ -67,7 +67,7 @@ class Installation:
                 yield Diagnosis(AREA, "choice of GPU", True, *advice)
 
     @functools.cached_property
-    def _wheel(self) -> Installed:
+    def _wheel(self) -> InstalledProject:
         return project_named(self.distribution).installed_in(self.python)
 
     @property
@@ -172,7 +172,7 @@ class Installation:
     def _device_packages(self) -> str:
         """One torch for all GPUs keeps each chip's kernels in packages of their own, behind an extra."""
         assert self._toolchain and self.python.torch
-        torch, version = Installed(self.python, "torch"), self.python.torch.version
+        torch, version = InstalledProject(self.python, "torch"), self.python.torch.version
         offered = torch.distribution.metadata.get_all("Provides-Extra") or []
         extras = [self._toolchain.device_extra(chip) for chip in self.chips]
         has_device_extras = any(extra.startswith(self._toolchain.device_extra("")) for extra in offered)

@@ -40,7 +40,7 @@ def pin_all(uv: UvPip, python: str) -> tuple[str, ...]:
     return tuple(pins)
 
 
-def on_either_index(uv: UvPip, *arguments: str | Path) -> process.Result:
+def on_either_index(uv: UvPip, *arguments: str | Path) -> process.Finished:
     """Try the default index alone, and then both."""
     if default_index_answers() or not uv.index:
         result = _on_default_index(uv, *arguments)
@@ -50,7 +50,7 @@ def on_either_index(uv: UvPip, *arguments: str | Path) -> process.Result:
     return on_both_indexes(uv, *arguments)
 
 
-def on_both_indexes(uv: UvPip, *arguments: str | Path) -> process.Result:
+def on_both_indexes(uv: UvPip, *arguments: str | Path) -> process.Finished:
     """A name that the torch index knows is sought on the default index only when no version of the first will do."""
     result = uv.run(*arguments, search_index=True)
     if "No solution found" in result.stderr:
@@ -62,14 +62,14 @@ def default_index_answers() -> bool:
     return not dead_hosts.is_silent(_DEFAULT_INDEX)
 
 
-def _on_default_index(uv: UvPip, *arguments: str | Path) -> process.Result:
+def _on_default_index(uv: UvPip, *arguments: str | Path) -> process.Finished:
     result = uv.run(*arguments)
     if "error sending request" in result.stderr:
         dead_hosts.note(_DEFAULT_INDEX, answered=False)
     return result
 
 
-def failure(uv: UvPip, what: str, result: process.Result) -> UpstreamError:
+def failure(uv: UvPip, what: str, result: process.Finished) -> UpstreamError:
     indexes = f"{uv.index} and {_DEFAULT_INDEX}" if uv.index else _DEFAULT_INDEX
     cause = f"{what} from {indexes}:\n{result.tail()}"
     choosing = settings_that_choose()

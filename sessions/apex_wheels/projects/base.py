@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from apex_wheels.binary.budget import Budget
-from apex_wheels.projects.installed import Installed
+from apex_wheels.projects.installed import InstalledProject
 from apex_wheels.system.findings import Findings
 from apex_wheels.system.interpreters import Interpreter, Torch
 from apex_wheels.system.model import read_toml
@@ -99,8 +99,8 @@ class Project:
         """The name of a cell or a branch, in a list that may hold several projects."""
         return f"{self.name} {text}"
 
-    def installed_in(self, python: Interpreter) -> Installed:
-        return Installed(python, self.name)
+    def installed_in(self, python: Interpreter) -> InstalledProject:
+        return InstalledProject(python, self.name)
 
     def cmake_variables(self, build: CmakeBuild) -> dict[str, str]:
         # With PYTORCH_NVCC, this catches what torch.utils.cpp_extension compiles: newer torchaudio uses it, not CMake.

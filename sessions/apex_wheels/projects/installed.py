@@ -16,7 +16,7 @@ REINSTALL = "Install the wheel that fits; the line is below."
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstalledProject:
     python: Interpreter
     name: str  # of the distribution
 
@@ -86,7 +86,9 @@ class Installed:
             seen.add(wanted.name)
             version = self.python.installed(wanted.name)
             if version and wanted.specifier.contains(version, prereleases=True):
-                pending += [each for each in Installed(self.python, wanted.name).requirements if _applies(each, "")]
+                pending += [
+                    each for each in InstalledProject(self.python, wanted.name).requirements if _applies(each, "")
+                ]
             else:
                 lacking.append(f"{wanted.name}{wanted.specifier}")
         return lacking

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 RECEIPT_NAME = "published.json"
 
 
-class Publication(Model):
+class Delivery(Model):
     channel: str
     staging: bool
     index_url: Url
@@ -24,10 +24,10 @@ class Publication(Model):
 
 class Receipt(Stored):
     wheel_sha256: str
-    publications: tuple[Publication, ...]
+    publications: tuple[Delivery, ...]
 
 
-def publications(folder: Path, manifest: Manifest) -> tuple[Publication, ...]:
+def publications(folder: Path, manifest: Manifest) -> tuple[Delivery, ...]:
     """Where the wheel that `manifest` names was published from this folder. Empty if nowhere."""
     try:
         receipt = Receipt.read(folder / RECEIPT_NAME)
@@ -41,7 +41,7 @@ def note_publication(folder: Path, manifest: Manifest, channel: str, staging: bo
     earlier = publications(folder, manifest)
     if any(each.index_url == index_url for each in earlier):
         return
-    new = Publication(channel=channel, staging=staging, index_url=index_url, at=datetime.now(UTC))
+    new = Delivery(channel=channel, staging=staging, index_url=index_url, at=datetime.now(UTC))
     try:
         Receipt(wheel_sha256=manifest.wheel.sha256, publications=(*earlier, new)).write(folder / RECEIPT_NAME)
     except OSError as error:

@@ -40,7 +40,7 @@ class ProbeLauncher:
         no_pool = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTORCH_NO_HIP_MEMORY_CACHING": "1"}
         return {"PATH": os.pathsep.join([path, *os.get_exec_path()]), **no_pool}
 
-    def complaint(self, result: process.Result, finished: bool) -> str | None:
+    def complaint(self, result: process.Finished, finished: bool) -> str | None:
         """A sanitizer's finding can abort the test. An exit code is the launcher's own only if the test finished."""
         if summary := _ERROR_SUMMARY.search(f"{result.stdout}\n{result.stderr}"):
             return f"`{self.text}` reported {summary[1].strip()}"

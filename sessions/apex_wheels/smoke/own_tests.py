@@ -149,7 +149,7 @@ def _run_file(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[C
     return "passed", detail
 
 
-def _start_pytest(file: _TestFile, probe: Probe, report: Path, log: Path) -> process.Result:
+def _start_pytest(file: _TestFile, probe: Probe, report: Path, log: Path) -> process.Finished:
     options = ["-v", f"--junitxml={report}"]
     if file.options.skip:
         options += ["-k", " and ".join(f"not {word}" for word in file.options.skip)]

@@ -92,14 +92,14 @@ class Probe:
 
     def start(
         self, module: str, request: Mapping[str, Any], env: Mapping[str, str], log: Path, timeout: float
-    ) -> process.Result:
+    ) -> process.Finished:
         request_file = self.scratch / "request.json"
         request_file.write_text(json.dumps({**self.facts, **request}))
         launcher = self.launcher.command if self.launcher else ()
         command: process.Command = [*launcher, self.python, "-m", f"{_PACKAGE}.{module}", request_file]
         return process.run(command, cwd=self.scratch, env=env, log=log, timeout=timeout, check=False)
 
-    def launcher_complaint(self, result: process.Result, finished: bool) -> str | None:
+    def launcher_complaint(self, result: process.Finished, finished: bool) -> str | None:
         return self.launcher.complaint(result, finished) if self.launcher else None
 
     def run_checks(self, limits: Mapping[str, str]) -> None:
@@ -124,7 +124,7 @@ class Probe:
         if not progress.finished:
             self._note_ending(progress, result)
 
-    def _run_quick(self, limits: Mapping[str, str], limited_turn: bool) -> tuple[_Progress, process.Result]:
+    def _run_quick(self, limits: Mapping[str, str], limited_turn: bool) -> tuple[_Progress, process.Finished]:
         self._events.write_bytes(b"")
         request = {
             "events": str(self._events),
@@ -139,7 +139,7 @@ class Probe:
             self.findings.checks.append(progress.latest.changed(detail=f"it crashed or hung ({_ending(result)})"))
         return progress, result
 
-    def _note_ending(self, progress: _Progress, result: process.Result) -> None:
+    def _note_ending(self, progress: _Progress, result: process.Finished) -> None:
         found, place = self.findings, progress.place
         # The process stops itself when a check has broken the GPU. That check's failure says why.
         stopped_itself = not progress.in_check and _can_go_on(progress, result)
@@ -198,7 +198,7 @@ class Probe:
         return progress
 
 
-def _can_go_on(progress: _Progress, result: process.Result) -> bool:
+def _can_go_on(progress: _Progress, result: process.Finished) -> bool:
     """Whether one check ended the process, and another process would get further."""
     check = progress.latest
     if progress.finished or result.timed_out or check is None:
@@ -206,7 +206,7 @@ def _can_go_on(progress: _Progress, result: process.Result) -> bool:
     return check.outcome == "failed" and check.group != SETUP
 
 
-def _ending(result: process.Result) -> str:
+def _ending(result: process.Finished) -> str:
     if result.returncode < 0:
         return signal.strsignal(-result.returncode) or f"signal {-result.returncode}"
     return f"exit code {result.returncode}"

@@ -47,7 +47,7 @@ def try_git(
     idle_timeout: float | None = None,
     terminal: bool = False,
     check: bool = False,
-) -> process.Result:
+) -> process.Finished:
     inherited = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     settings = {"LC_ALL": "C", **_IDENTITY} | ({} if terminal else {"GIT_TERMINAL_PROMPT": "0"})
     # From a damaged repository git would climb to one around it, which may be the user's own.

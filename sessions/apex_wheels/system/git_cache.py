@@ -79,7 +79,9 @@ class GitCache:
             raise UpstreamError(failure + result.tail(5), hint)
         return result.stdout
 
-    def _talk(self, address: str, folder: Path | None, arguments: tuple[str, ...], log: Path | None) -> process.Result:
+    def _talk(
+        self, address: str, folder: Path | None, arguments: tuple[str, ...], log: Path | None
+    ) -> process.Finished:
         """Git gets the terminal only where it may have to ask, since a person's typing must not be timed."""
         may_ask = process.has_terminal()
         # Without a terminal ssh tries empty passwords, which a server counts as failed logins.

@@ -32,7 +32,7 @@ _stopping = threading.Event()
 
 
 @dataclass(frozen=True)
-class Result:
+class Finished:
     returncode: int
     stdout: str
     stderr: str
@@ -67,7 +67,7 @@ def run(
     until: Callable[[], bool] = bool,
     terminal: bool = False,
     check: bool = True,
-) -> Result:
+) -> Finished:
     """Run a program to its end. `env` replaces the environment; `idle_timeout` limits silence.
 
     It is ended early once `until` says so. With `terminal`, the program may ask the user questions.
@@ -88,7 +88,7 @@ def run(
             for reader in readers:
                 reader.join(_GRACE_SECONDS)
     check_interrupted()
-    result = Result(child.returncode, "".join(output.stdout), "".join(output.stderr), timed_out)
+    result = Finished(child.returncode, "".join(output.stdout), "".join(output.stderr), timed_out)
     if not result.ok:
         _raise_if_disk_is_full(result, [cwd, log, *(part for part in command[1:] if isinstance(part, Path))])
     if check and not result.ok:
@@ -153,7 +153,7 @@ def has_terminal() -> bool:
         return False
 
 
-def _raise_if_disk_is_full(result: Result, places: Sequence[Path | None]) -> None:
+def _raise_if_disk_is_full(result: Finished, places: Sequence[Path | None]) -> None:
     """Whoever ran the program would blame its failure on something else, such as the network."""
 
     def free_bytes(place: Path) -> float:

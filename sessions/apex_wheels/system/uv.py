@@ -94,7 +94,7 @@ class UvPip:
     env: Mapping[str, str] = field(default_factory=dict)
     log: Path | None = None
 
-    def run(self, *arguments: str | Path, search_index: bool = False) -> process.Result:
+    def run(self, *arguments: str | Path, search_index: bool = False) -> process.Finished:
         """Unless it is searched, the torch index only lends its credentials to the files that are named by URL."""
         waits = dict.fromkeys(("UV_HTTP_TIMEOUT", "UV_HTTP_CONNECT_TIMEOUT"), str(self.patience_seconds))
         dropped = (*_IGNORED, *(_FOR_LOCKING if arguments[0] == "install" else ()))

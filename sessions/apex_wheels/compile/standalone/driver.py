@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .formats import BuildPlan, DriverRequest
 
 
-class Planner:
+class ExtensionPlanner:
     """Writes down what this build declares, as soon as it is known. A project's `select_ops` gets it too."""
 
     def __init__(self, request: DriverRequest) -> None:
@@ -70,7 +70,7 @@ def op_name(extension: Any) -> str:
     return str(extension.name.rpartition(".")[2])
 
 
-def select_extensions(planner: Planner, extensions: list[Any]) -> list[Any]:
+def select_extensions(planner: ExtensionPlanner, extensions: list[Any]) -> list[Any]:
     default_ops, tree = planner.request["default_ops"], Path(planner.request["tree"])
     if planner.plan["style"] == "classic" and default_ops:  # a recipe without ops builds all there is
         # The default ops are declared even if setup.py leaves them out, so that the audit misses them.
@@ -103,7 +103,7 @@ def normalized(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def stop_if_in_vain(planner: Planner, distribution: Any) -> None:
+def stop_if_in_vain(planner: ExtensionPlanner, distribution: Any) -> None:
     """Stop now at what would otherwise fail only after the last file is compiled."""
     name, extensions = distribution.get_name(), distribution.ext_modules
     if normalized(name) != normalized(planner.request["distribution"]):
@@ -142,7 +142,7 @@ def build_one(command: Any, extension: Any, *, hip: bool) -> None:
     own_command.build_extension(extension)
 
 
-def build_all(planner: Planner, command: Any) -> None:
+def build_all(planner: ExtensionPlanner, command: Any) -> None:
     request, extensions = planner.request, command.extensions
     command.check_extensions_list(extensions)
     stop_if_in_vain(planner, command.distribution)
@@ -163,7 +163,7 @@ def build_all(planner: Planner, command: Any) -> None:
             build.result()
 
 
-def take_over_setuptools(planner: Planner) -> None:
+def take_over_setuptools(planner: ExtensionPlanner) -> None:
     from setuptools.command.build_ext import build_ext
 
     finalize_options = build_ext.finalize_options
@@ -178,7 +178,7 @@ def take_over_setuptools(planner: Planner) -> None:
     build_ext.build_extensions = lambda command: build_all(planner, command)
 
 
-def run_backend(planner: Planner) -> None:
+def run_backend(planner: ExtensionPlanner) -> None:
     request = planner.request
     module, _, attribute = request["backend"].partition(":")
     backend = importlib.import_module(module)
@@ -195,7 +195,7 @@ def run_backend(planner: Planner) -> None:
 def main(request_path: str) -> NoReturn:
     gc.set_threshold(200_000)  # importing torch makes many objects that all stay in use
     request: DriverRequest = json.loads(Path(request_path).read_bytes())
-    planner = Planner(request)
+    planner = ExtensionPlanner(request)
     planner.declare()
     sys.path[:1] = [*request["backend_path"], str(Path.cwd())]
     # Python's own flags tell how this Python happened to be built: -g, -march, search paths.

@@ -9,7 +9,7 @@ from pathlib import Path
 from apex_wheels.projects.apex.ops import INFO_FILE
 from apex_wheels.projects.apex.runtime import JIT_NEEDS, RUNTIME
 from apex_wheels.projects.apex.standalone.runtime import sdk
-from apex_wheels.projects.installed import Installed
+from apex_wheels.projects.installed import InstalledProject
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.toolchains.rocm import Rocm
 
@@ -17,7 +17,7 @@ _JIT_FILES = (INFO_FILE, "apex/op_builder/")
 _OWN_FILES = (*_JIT_FILES, "apex/optimizers/", "apex/normalization/", "amp_C.")
 
 
-class InstalledApex(Installed):
+class InstalledApex(InstalledProject):
     def check_identity(self) -> str:
         version = self.distribution.version
         if not self.torch_requirement and not any(name.startswith(_OWN_FILES) for name in self.files):
