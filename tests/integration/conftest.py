@@ -32,6 +32,7 @@ def mirror(world, mirror_served, monkeypatch):
     monkeypatch.setenv("APEX_WHEELS_CACHE", str(REAL_CACHE))
     monkeypatch.delenv("CXX")
     world.env = {**environment(DEFAULT_ROOT, os.environ), "PYTHONPATH": world.env["PYTHONPATH"]}
+    (world.home / "apex-wheels.toml").unlink()  # the small world's own settings would be read too
     world.bucket, settings = mirror_served
     world.bucket.sent.clear()
     world.env["APEX_WHEELS_CONFIG"] = str(settings)

@@ -196,7 +196,7 @@ def test_only_a_machine_that_is_thrown_away_has_its_disk_cleared(tmp_path, varia
 def test_a_night_of_torchvision_gets_the_image_libraries(tmp_path, projects):
     write_files(tmp_path, dict.fromkeys(("sudo", "python"), '#!/bin/sh\necho "$@" >&2\n'))
     variables = {"PATH": f"{tmp_path}:{os.defpath}", "RUNNER_ENVIRONMENT": "", "AGENT_ISSELFHOSTED": ""}
-    said = run(".ci/prepare-runner", "3.12", PROJECTS=projects, **variables).stderr
+    said = run(".ci/prepare-runner", "3.12", projects, **variables).stderr
     assert ("libjpeg-dev libpng-dev" in said) == (projects != "apex")
 
 

@@ -51,7 +51,7 @@ def test_each_kind_of_change_rebuilds_what_it_must(cached, tool):
 
     def rebuild(reason, files):
         said = world.run("build").said
-        assert reason in said.partition("because")[2].partition("\n")[0], said
+        assert reason in said.partition("building, because")[2].partition("\n")[0], said
         assert compiled(world) == files
         assert world.wheel().name not in names
         names.add(world.wheel().name)

@@ -69,8 +69,8 @@ def test_a_device_pass_sees_a_new_file_that_only_it_looks_for(mirror):
     optional = '#if defined(__HIP_DEVICE_COMPILE__) && __has_include("tuned.hip")\n#define VALUE 2\n#else\n'
     kernel = f"#include <cuda_runtime.h>\n{optional}#define VALUE 1\n#endif\n"
     kernel += "#include <table.tbl>\n__global__ void put(int* x) { *x = VALUE * SCALE; }\n"
-    files = {"csrc/kernel.cu": kernel, "csrc/table.tbl": "#define SCALE 1\n"}
-    project = Project(mirror, with_sources(extra_compile_args={"cxx": [], "nvcc": ["-Icsrc"]}) | files)
+    files = {"csrc/kernel.cu": kernel, "include/table.tbl": "#define SCALE 1\n"}
+    project = Project(mirror, with_sources() | files)
     project.build()
     first = project.library
     write_files(project.folder, {"csrc/tuned.hip": "", "csrc/unrelated.h": ""})

@@ -44,13 +44,13 @@ def test_a_deep_failure_outlives_a_rebuild_and_a_cut_copy_until_a_deep_pass(worl
 
     assert call.json("build", "--force", code=1)[0]["outcome"] == "built, failed its test"
     assert world.wheel().read_bytes() == whole
-    assert "the gradient is wrong" in call("publish", "--dev", code=3)
+    assert "1 failed, 0 skipped: test_kernel" in call("publish", "--dev", code=3)
 
     wheel.write_bytes(whole[:100])
     world.run("smoke", env=ON_GPU, code=1)
     wheel.write_bytes(whole)
-    assert "the gradient is wrong" in world.run("smoke", env=ON_GPU, code=1).said
-    assert "the gradient is wrong" in call("publish", "--dev", "--staging", code=3)
+    assert "1 failed, 0 skipped: test_kernel" in world.run("smoke", env=ON_GPU, code=1).said
+    assert "1 failed, 0 skipped: test_kernel" in call("publish", "--dev", "--staging", code=3)
     assert not released(world)
 
     broken.unlink()

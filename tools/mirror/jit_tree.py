@@ -74,6 +74,7 @@ def write_jit_tree(tree: Path, setup_py: Path, version: str = "1.9.0") -> str:
     """Make `tree` a git repository, on master and with a release branch. Returns the commit."""
     shutil.copytree(JIT_FILES, tree, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copyfile(setup_py, tree / "setup.py")
+    write(tree / "tests/L0/run_test.py", "")
     for op in OPS:
         sources = ["csrc/host_facts.cpp"]
         if op.kernel:

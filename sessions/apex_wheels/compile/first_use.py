@@ -10,7 +10,7 @@ from apex_wheels.records.manifest import Manifest
 from apex_wheels.system import process
 from apex_wheels.system.cores import job_budget
 from apex_wheels.system.errors import StageFailed
-from apex_wheels.system.uv import uv_program
+from apex_wheels.system.uv import install_wheels
 from apex_wheels.system.workspace import fingerprint
 
 _DECIDING_INPUTS = ("targets", "torch", "torch headers", "python", "device compiler", "host compiler")
@@ -24,8 +24,7 @@ def compile_one_jit_op(job: Job, tools: Tools, manifest: Manifest, log: Path) ->
         return "no JIT op was compiled, as this project's loader is not known"
     with job.workspace.scratch(f"first use {job.title}") as scratch:
         site, sdk, python = scratch / "site", scratch / "sdk", tools.python.executable
-        install = ["pip", "install", "--no-config", "--no-cache", "--no-index", "--no-deps", "--python", str(python)]
-        process.run([uv_program(), *install, "--target", site, job.result.path / manifest.wheel.name], log=log)
+        install_wheels(python, [job.result.path / manifest.wheel.name], "--target", site, log=log)
         # torch and the compilers break on a path with a space, which the cache's may have.
         job.toolchain.link_sdk(tools.sdk.home, sdk)
         (scratch / "packages").symlink_to(tools.torch.folder.parent)

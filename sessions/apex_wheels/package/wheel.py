@@ -98,6 +98,7 @@ def _rewrite_metadata(job: Job, dist_info: Path, version: Version, manifest: Man
     declared = [str(line) for line in metadata.get_all("Requires-Dist", [])]
     scripts = (script.read_bytes() for script in dist_info.parent.rglob("*.py"))
     uses_setuptools = manifest.ops.style == "jit" or any(map(_USES_SETUPTOOLS.search, scripts))
+    uses_setuptools &= not job.project.provides_torch  # torch itself says for which Pythons it needs them
     del metadata["Requires-Dist"]
     for line in wheel_requirements(job, declared, is_pure=pure, uses_setuptools=uses_setuptools):
         metadata["Requires-Dist"] = line

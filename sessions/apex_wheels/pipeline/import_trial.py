@@ -19,12 +19,11 @@ from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.plan.torch_sources.installing import pins_for, with_pins_of
 from apex_wheels.records.needs import requirements_of, sibling_distributions
-from apex_wheels.system import process
 from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.environments import shared_environment
 from apex_wheels.system.findings import listing
 from apex_wheels.system.interpreters import describe
-from apex_wheels.system.uv import uv_program
+from apex_wheels.system.uv import install_wheels
 from apex_wheels.system.workspace import fingerprint, sha256_of, write_atomic
 
 logger = logging.getLogger(__name__)
@@ -73,8 +72,7 @@ def _try_unless_known(job: Job, tools: Tools, wheels: list[Path], report: AuditR
 
 def _try(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, scratch: Path, log: Path) -> Outcome:
     site, python = scratch / "site", tools.python.executable
-    install = ["pip", "install", "--no-config", "--no-cache", "--no-index", "--no-deps", "--python", str(python)]
-    process.run([uv_program(), *install, "--target", site, *wheels], log=log)
+    install_wheels(python, wheels, "--target", site, log=log)
     env = {
         **{name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
         **tools.variables(),

@@ -53,6 +53,8 @@ def run_own_tests(manifest: Manifest, folder: Path, probe: Probe, level: Level) 
     """A failure stops no other file. Every single test is in its file's JUnit report."""
     spec, found = manifest.recipe.smoke, probe.findings
     source_tree = probe.scratch / "tree"
+    if not spec.active_files and level != "deep":
+        return
     lists_files_of_source = any(not file.beside_settings for file in spec.active_files.values())
     if lists_files_of_source or level == "deep":
         try:

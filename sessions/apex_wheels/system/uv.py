@@ -38,6 +38,13 @@ def uv_program() -> str:
     raise StageFailed("uv is not installed.", "Run `pip install uv`.")
 
 
+def install_wheels(python: Path, wheels: Sequence[Path], *options: str | Path, log: Path | None = None) -> None:
+    """Installs these files alone. uv would take a `;` in a path for a marker, so it gets URLs."""
+    alone = ("--no-config", "--no-cache", "--no-index", "--no-deps")
+    urls = [wheel.absolute().as_uri() for wheel in wheels]
+    process.run([uv_program(), "pip", "install", *alone, "--python", python, *options, *urls], log=log)
+
+
 def uv_environment() -> dict[str, str]:
     """uv does not read pip's settings, and many companies have set only those."""
     environment = {**os.environ, "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}

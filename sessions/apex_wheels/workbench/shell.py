@@ -17,13 +17,12 @@ from apex_wheels.plan.packages import requirements_in
 from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.records.result import ResultFolder
-from apex_wheels.system import process
 from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.environments import shared_environment
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter, describe
 from apex_wheels.system.scripts import write_alias
-from apex_wheels.system.uv import UvPip, uv_program
+from apex_wheels.system.uv import UvPip, install_wheels, uv_program
 from apex_wheels.system.workspace import exclusive, fingerprint
 
 logger = logging.getLogger(__name__)
@@ -146,6 +145,5 @@ def _refresh(python: Interpreter, wheels: Sequence[_Wheel], marks: Path) -> None
         is_current = mark.is_file() and mark.read_text(encoding="utf-8") == wheel.sha256
         if not (is_current and python.installed(wheel.job.recipe.distribution) == wheel.version):
             mark.unlink(missing_ok=True)
-            options = ("--reinstall", "--no-deps", "--no-index", "--no-cache", "--no-config")
-            process.run([uv_program(), "pip", "install", "--python", python.executable, *options, wheel.path])
+            install_wheels(python.executable, [wheel.path], "--reinstall")
             mark.write_text(wheel.sha256, encoding="utf-8")

@@ -11,11 +11,10 @@ from apex_wheels.plan.torch_sources.index import pin_general, with_triton_hint
 from apex_wheels.projects.pytorch.triton import TRITON
 from apex_wheels.records.lock import FROM_SOURCE, Packages
 from apex_wheels.records.settings import NIGHTLY
-from apex_wheels.system import process
 from apex_wheels.system.environments import create_environment, put_behind
 from apex_wheels.system.errors import NotReady, StageFailed
 from apex_wheels.system.interpreters import Interpreter, find_python
-from apex_wheels.system.uv import uv_program
+from apex_wheels.system.uv import install_wheels
 from apex_wheels.system.versions import major_minor, parse_version
 
 
@@ -78,6 +77,5 @@ class FromMachine(ReadyMade):
         python = create_environment(base.executable, folder, log)
         put_behind(folder, base.minor, "installed", base.site_packages)
         if contents.wheels:
-            install: process.Command = [uv_program(), "pip", "install", "--python", python, "--no-deps", "--no-index"]
-            process.run([*install, *contents.wheels], log=log)
+            install_wheels(python, contents.wheels, log=log)
         return python
