@@ -164,10 +164,13 @@ class Header:
         missed |= {f"{name}/" for name in missed}  # clang gives up at a header's folder if that is absent
         first = "first.h" if self.role == "host" else "first.hip"
         seen = trace.seen(first, self.path)
-        seen = {name: state for name, state in seen.items() if not name.startswith(("tree/", "first."))}
+        was_traced = traces.UNKNOWN not in seen.values()
+        # The replica lacks the rest of the scratch folder, such as PATH, of which each file gives its own account.
+        shared = ("", "..", *self._links)
+        seen = {name: state for name, state in seen.items() if name.partition("/")[0] in shared}
         account = {"names": sorted(found | missed), "seen": seen}
         (self.replica / _ACCOUNT).write_text(json.dumps(account), encoding="utf-8")
-        if traces.UNKNOWN in seen.values():
+        if not was_traced:
             self._failure_mark.touch()
             return
         inputs = [self._lasting_path(name) for name in seen]

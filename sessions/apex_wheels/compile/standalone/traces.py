@@ -90,7 +90,7 @@ class Trace:
         """Empty for the build's temporary files, and for a precompiled header, which gives its own account."""
         if path.startswith(f"{self._root}/"):
             name = path[len(self._root) + 1 :].lstrip("/")
-            return "" if name.startswith(("tmp/", f"{REPLICAS}/")) else name
+            return "" if name.startswith(("tmp/", "tree/../tmp/", f"{REPLICAS}/")) else name
         if path.startswith(f"{self._sdk}/"):
             return f"sdk{path[len(self._sdk) :]}"
         if path.startswith(self._installed):
