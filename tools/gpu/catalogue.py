@@ -4,6 +4,7 @@ The projects' own requirements, pytest-xdist and einops must lie beside torch, a
 sdists.
 """
 
+import contextlib
 import html
 import json
 import re
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from apex_wheels.records.smoke import SMOKE_NAME, SmokeRecord
-from tools.gpu.bench import CHECKOUT, TODAY, require
+from tools.gpu.bench import CHECKOUT, TODAY, most_of_the_memory, require
 from tools.gpu.schedule import Step
 from tools.gpu.steps import ANY_OUTCOME, failures, summary
 
@@ -42,7 +43,9 @@ def build(bench, job):
 
 
 def smoke(bench, job, project):
-    bench.invoke(job, "smoke", "--project", project, exit_codes=ANY_OUTCOME)
+    # Its tests run in eight processes, which would leave too little memory for apex's huge cases.
+    with most_of_the_memory if project == "causal_conv1d" else contextlib.nullcontext():
+        bench.invoke(job, "smoke", "--project", project, exit_codes=ANY_OUTCOME)
     record = SmokeRecord.read(bench.result(job) / project / SMOKE_NAME)
     require(record.outcome == "passed", failures(record))
     own_tests = [f"{check.group}: {check.detail}" for check in record.checks if check.group.endswith(".py")]

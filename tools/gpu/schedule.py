@@ -16,7 +16,7 @@ class Step:
     name: str
     work: Callable[..., str]  # takes the bench, and returns what it saw
     needs: str = ""  # an earlier step
-    alone: bool = False  # it measures time, so it waits for all other steps
+    alone: bool = False  # it measures time, or needs what the others make, so it waits for them
 
 
 def choose(steps, patterns):
@@ -36,13 +36,15 @@ def choose(steps, patterns):
 def run_all(steps, bench, jobs):
     """Of the steps that are ready, the earliest starts first. Returns those that failed or could not run."""
     waiting, running, proven, started = list(steps), {}, {}, time.monotonic()
+    lone = {step.name for step in steps if step.alone}
 
     def is_ready(step):
-        return (not step.needs or step.needs in proven) and not (step.alone and running)
+        must_wait = running and (step.alone or lone.intersection(running.values()))
+        return (not step.needs or step.needs in proven) and not must_wait
 
     with ThreadPoolExecutor(jobs) as pool:
         while waiting or running:
-            step = next(filter(is_ready, waiting), None)
+            step = min(filter(is_ready, waiting), key=lambda step: step.alone, default=None)
             if step is None or len(running) == jobs:
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     proven[running.pop(future)] = future.result()

@@ -249,6 +249,22 @@ def sgd_types():
 
 
 @program
+def sgd_types__cast_after_a_step():
+    model = torch.nn.Linear(4, 1, bias=False, device=DEVICE)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = fused("FusedSGD", list(model.parameters()), lr=1.0, momentum=0.0, weight_decay=0.0)
+    for steps, dtype in enumerate((torch.float32, torch.bfloat16, torch.float32), 1):
+        model.to(dtype)
+        optimizer.load_state_dict(optimizer.state_dict())
+        model.weight.grad = torch.ones_like(model.weight)
+        try:
+            optimizer.step()
+        except RuntimeError as error:
+            raise SkipTest(f"refused: {error}") from None
+        same([model.weight], [torch.full((1, 4), -steps, device=DEVICE)])
+
+
+@program
 def novograd_gradients():
     """Against an optimizer for each parameter, whose steps are counted alike."""
     ours, theirs = twins(random(4), random(5), random(6), random(7))

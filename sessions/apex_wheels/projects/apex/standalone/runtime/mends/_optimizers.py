@@ -23,9 +23,11 @@ def identities(tensors: Sequence[Tensor]) -> bytes:
 
 
 def for_parameters(optimizer: Any, question: Function) -> Any:
-    """`question(the parameters of each group)`. It is asked again only when the groups hold other parameters."""
+    """`question(the parameters of each group)`. It is asked again when they are others, or the model was cast."""
     groups = list(map(_parameters_of, optimizer.param_groups))
-    key, answers = list(map(identities, groups)), vars(optimizer).setdefault("_mends_answers", {})
+    # A cast keeps each parameter's identity, and shows in the first and the last.
+    key = [(identities(each), each[0].dtype, each[-1].dtype, each[0].stride()) if each else None for each in groups]
+    answers = vars(optimizer).setdefault("_mends_answers", {})
     known = answers.get(question)
     if known is None or known[0] != key:
         # The copies keep the parameters alive, so that no other can take the identity of one.

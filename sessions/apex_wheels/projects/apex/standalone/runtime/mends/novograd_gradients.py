@@ -24,16 +24,16 @@ def install(module: Any) -> None:
 def _step(upstream: Function) -> Function:
     """Looking at every gradient would take 5% of the step. So a lost one is left to upstream's assertion to find."""
 
-    def step(optimizer: Any, closure: Function | None = None) -> Any:
+    def step(optimizer: Any, closure: Function | None = None, *arguments: Any, **options: Any) -> Any:
         closure, steps = closure and evaluated(closure), []
         for group in optimizer.param_groups:
             steps.append(group.get("step"))
             if _IDLE not in group or not __debug__ or (group[_IDLE] and _has_woken(group)):
                 _line_up(group, optimizer.state)
         try:
-            return upstream(optimizer, closure)
+            return upstream(optimizer, closure, *arguments, **options)
         except AssertionError:
-            return _go_on(upstream, optimizer, closure, steps)
+            return _go_on(lambda: upstream(optimizer, closure, *arguments, **options), optimizer, steps)
 
     return step
 
@@ -42,7 +42,7 @@ def _has_woken(group: dict[str, Any]) -> bool:
     return any(group["params"][index].grad is not None for index in group[_IDLE])
 
 
-def _go_on(upstream: Function, optimizer: Any, closure: Function | None, steps: list[int | None]) -> Any:
+def _go_on(take_step: Function, optimizer: Any, steps: list[int | None]) -> Any:
     """From the group at which upstream stopped: the last one that has counted this step."""
     groups = optimizer.param_groups
     failed = max((index for index, group in enumerate(groups) if group.get("step") != steps[index]), default=0)
@@ -51,7 +51,7 @@ def _go_on(upstream: Function, optimizer: Any, closure: Function | None, steps: 
         _line_up(group, optimizer.state)
     optimizer.param_groups = groups[failed:]
     try:
-        return upstream(optimizer, closure)
+        return take_step()
     finally:
         optimizer.param_groups = groups
 

@@ -34,8 +34,10 @@ def _step(passed_over: Function, upstream: Function, optimizer: Any, closure: Fu
     left = for_parameters(optimizer, passed_over)
     if left:  # these come first, so that a refusal finds the usual ones untouched
         closure = evaluated(closure)
-        for (index, _), parameters in left.items():
-            _update(optimizer, optimizer.param_groups[index], [each for each in parameters if each.grad is not None])
+        for (index, dtype), parameters in left.items():
+            # One that has been cast since is upstream's to update.
+            due = [each for each in parameters if each.grad is not None and each.dtype == dtype]
+            _update(optimizer, optimizer.param_groups[index], due)
     return upstream(optimizer, closure)
 
 
