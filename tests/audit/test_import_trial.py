@@ -55,6 +55,7 @@ def try_import(folder, files):
     ("code", "problem"),
     [
         ("open(__path__[0] + '/table.json')", "at sample/__init__.py:1: FileNotFoundError"),
+        ("open(__path__[0] + '/ops/triton/driver.json')", "FileNotFoundError"),
         ("import pytest", "No requirement of the wheel brings it"),  # though the Python that runs it has pytest
         ("try:\n    from . import gone\nexcept ImportError:\n    raise RuntimeError('no GPU')", "name 'gone'"),
         ("import torch\ntorch.newer_function()", "AttributeError"),

@@ -20,6 +20,7 @@ from apex_wheels.compile.standalone.nvcc_flags import translate
         ("--default-stream per-thread -x cu -std c++17", "-fgpu-default-stream=per-thread -x hip -std=c++17"),
         ("--pre-include a.h,b.h --include-path=inc", "-include a.h -include b.h -I inc"),
         ("--compiler-options \"'-fPIC'\" -Xcompiler=-Wall,-DA=1,-ffast-math", "-fPIC -DA=1 -Xarch_host -ffast-math"),
+        ("--machine 64 --Wreorder --keep-device-functions --no-exceptions", "-fno-exceptions"),
         ("-Werror all-warnings -Werror -Wall", "-Werror -Wall"),
     ],
 )

@@ -134,7 +134,7 @@ def test_one_failure_spares_the_others_unless_it_is_torch(stack):
     world = stack.world
     stack.push("apex", world.apex, {"csrc/norm.cu": "#error apex is broken\n"})
     stack.push("torchaudio", world.root / "audio", AUDIO)
-    world.configure("projects.torchaudio", requires=[])
+    world.configure("projects.torchaudio", requires=[], programs=["cmake"])
     sessions = [f"build_{name}-{PYTHON}-release2.9" for name in ("apex", "torch", "torchaudio")]
     said = world.run("-s", *sessions, nox=True, code=1).said
     assert "apex is broken" in said and said.count("building, because") == 3

@@ -12,6 +12,7 @@ from apex_wheels.nightly.therock import version_outputs
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Problem
 from apex_wheels.records.manifest import Manifest, Stage
+from apex_wheels.system.redaction import withheld
 from apex_wheels.system.workspace import exclusive
 from tests.support.results import TORCH, VERSION, make_lock, make_result
 from tests.support.world import git, write_files
@@ -167,7 +168,11 @@ def test_the_export_has_therocks_keys_names_and_place(world, dist, call):
     folder = world.home / "out/42-linux/manifests" / FAMILY
     document = json.loads((folder / "therock-manifest_torch_py3.10_release-2.9.json").read_text())
     assert set(document) == {"schema_version", "pytorch", "pytorch_vision", "apex", "therock"}
-    assert document["apex"] == {"repo": "https://example.invalid/a.git", "commit": "a" * 40, "version": VERSION}
+    assert document["apex"] == {
+        "repo": withheld("https://example.invalid/a.git"),
+        "commit": "a" * 40,
+        "version": VERSION,
+    }
     assert (document["pytorch"]["branch"], document["pytorch"]["version"]) == ("release/2.9", "2.9.1+built")
     assert document["therock"]["version"] == "7.2.4"
 

@@ -155,3 +155,11 @@ def test_wrong_usage(published, desk, site, install, monkeypatch):
     assert "Did you mean gfx942" in install("--gfx", "gfx9422", code=2).err
     monkeypatch.setattr(environment, "working_chips", list)
     assert "--gfx" in install(code=2).err
+
+
+def test_a_released_jit_wheel_comes_before_an_older_untested_one(desk, build, install):
+    build(version="1.0+prebuilt", smoke=None)
+    desk.dev("publish", "--staging")
+    released = build(version="1.0+jit", jit_only=True)
+    desk.dev("publish")
+    assert install("--dry", "--json").json["wheel"] == released.name

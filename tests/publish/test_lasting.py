@@ -231,7 +231,7 @@ def test_a_published_credential_is_reported_without_being_shown(desk, site, monk
     refusal = desk.dev("publish", code=3).err
     assert "its METADATA holds a password or token" in refusal and "hunter2" not in refusal
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(leaks, "is_in_metadata", lambda _: False)
+        earlier_release.setattr(leaks, "is_in_metadata", lambda *_: False)
         desk.dev("publish")
     manifest, front = records(site, wheel)["manifest"], site.front_page()
     for key, place in ((manifest, b'"detail": "'), (f"{INDEX}_catalog.json", b'"tested_on":"')):
@@ -245,3 +245,44 @@ def test_a_published_credential_is_reported_without_being_shown(desk, site, monk
     repair = desk.dev("verify-index", "--repair", code=1)
     assert "revoke" in repair.out and "hunter2" not in json.dumps([vars(outcome), vars(repair)])
     assert problems(desk.dev("verify-index", "--json", code=1)) == {("credential", f"{wheel.name}.metadata")}
+
+
+@pytest.mark.parametrize(
+    ("url", "code"),
+    [
+        ("https://example.invalid/hunter2/helper-1-py3-none-any.whl", 3),
+        ("git+https://github.com/acme/helper#token2=hunter2", 3),
+        ("git+https://github.com/acme/helper@v1#subdirectory=python", 0),
+    ],
+)
+def test_a_requirement_is_published_only_with_an_address_that_is_known_to_be_safe(desk, url, code):
+    desk.build(requires=[f"helper @ {url} ; extra == 'more'"])
+    assert "hunter2" not in desk.dev("publish", code=code).err
+
+
+def test_prune_spares_the_released_sibling_of_a_staged_wheel(desk, site):
+    needed = desk.release(project="torchsort", version="1.0+a")
+    shutil.rmtree(desk.dist)
+    desk.build(project="ourlib", version="1.0+a", requires=["torchsort"], smoke=None)
+    desk.dev("publish", "--staging")
+    shutil.rmtree(desk.dist)
+    desk.release(project="torchsort", version="1.0+b", packages={"torch": "2.9.2+rocm7.2.4"})
+    desk.dev("prune", "--older-than", 0, "--yes")
+    assert (site.root / INDEX / needed.name).exists()
+    desk.dev("yank", "torchsort==1.0+a")
+    assert "it needs torchsort" in desk.dev("verify-index", code=1).out
+
+
+def test_a_repair_does_not_hide_that_facts_are_lost(desk, site):
+    desk.release(version="1.0+a")
+    desk.dev("yank", "apex==1.0+a")
+    yank = max(site.root.glob("_facts/*/*.json"))
+    cut_short = yank.read_bytes()[:50]
+    yank.write_bytes(cut_short)
+    site.put(f"{INDEX}_catalog.json", b"{")
+    for _ in range(2):
+        assert "may have been a yank" in desk.dev("verify-index", "--repair", code=1).out
+    (kept,) = site.root.glob("_facts/*/*.lost")
+    assert kept.read_bytes() == cut_short
+    kept.unlink()
+    desk.dev("verify-index")

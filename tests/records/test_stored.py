@@ -75,3 +75,10 @@ def test_stored_settings_keep_their_meaning(path, tmp_path):
     assert (config.build.ops, config.compiler.cache) == (("all",), "ccache")
     assert config.channels["nightly"].root == "s3://example-wheels/nightly"
     assert config.projects["mine"].env == {"MINE_VERSION": "{version}"}
+
+
+def test_a_lock_of_a_newer_release_is_not_written_over(world, call):
+    newer = '{"schema_version": 99}'
+    (world.home / "lock.json").write_text(newer)
+    assert "schema_version 99" in call("lock", "--out", "lock.json", code=2)
+    assert (world.home / "lock.json").read_text() == newer

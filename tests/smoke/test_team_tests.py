@@ -67,3 +67,28 @@ def test_a_file_that_cannot_travel_is_refused_at_once(tmp_path, name, said):
     write_files(tmp_path, {"big/data": "x" * 5 * 2**20})
     with pytest.raises(UsageError, match=said):
         listed(tmp_path, name)
+
+
+def test_a_pass_that_skips_the_failed_test_lifts_nothing_and_an_excused_file_is_a_known_fault(world, call):
+    make_testable(world).index.add("pytest", "8.0")
+    state = world.root / "state"
+    test = f"""\
+import pathlib, pytest
+state = pathlib.Path({str(state)!r}).read_text()
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_on(gpus):
+    if gpus == 2 and state == "one GPU":
+        pytest.skip("needs two GPUs")
+    assert gpus == 1 or state == "mended"
+"""
+    write_files(world.home, {OURS: test, "checks/test_flaky.py": "def test_flaky(): assert False"})
+    files = ("projects", "apex", "smoke", "test_files")
+    world.configure((*files, OURS), beside_settings=True)
+    world.configure((*files, "checks/test_flaky.py"), beside_settings=True, blocking=False)
+    state.write_text("broken")
+    world.run("build", env=ON_GPU, code=1)
+    state.write_text("one GPU")
+    assert "an earlier failure stands" in world.run("smoke", env=ON_GPU, code=1).said
+    state.write_text("mended")
+    world.run("smoke", env=ON_GPU)
+    assert "with 1 known fault" in call("publish", "--dev")

@@ -107,7 +107,7 @@ class Trial:
             path = symbol[1].removeprefix(f"{self.site}/")
             excused = any(each.path == path and each.symbols == "not checked" for each in self.report.libraries)
         else:
-            excused = _wants_a_gpu(facts) or _ALREADY_REGISTERED in error
+            excused = _wants_a_gpu(facts, self.site) or _ALREADY_REGISTERED in error
         return Outcome(not_checked=message) if excused else Outcome(problem=message)
 
     def _judge_missing_module(self, module: str, message: str) -> Outcome:
@@ -129,7 +129,9 @@ class Trial:
         return Outcome(not_checked=message) if provider or allowed_by_recipe else Outcome(problem=message)
 
 
-def _wants_a_gpu(facts: dict[str, Any]) -> bool:
+def _wants_a_gpu(facts: dict[str, Any], site: Path) -> bool:
     last_frames = [f"{file} {source}" for file, _, source in facts["frames"][-3:]]
     text = "\n".join([*last_frames, facts["first_error"]])
-    return not facts["is_import_error"] and bool(_WANTS_A_GPU.search(text))
+    text = re.sub(rf"{re.escape(str(site))}/\S*", "", text)  # the wheel's own files may have any name
+    lacks_a_file = facts["first_error"].startswith("FileNotFoundError") and f"{site}/" in facts["first_error"]
+    return not (facts["is_import_error"] or lacks_a_file) and bool(_WANTS_A_GPU.search(text))

@@ -147,11 +147,11 @@ class WheelChooser:
         """The criteria for choosing, with the most important first."""
         origin, torch = wheels[0].origin, self.environment.torch
         return (
-            not any(wheel.origin.jit_only for wheel in wheels),
             self._has_torch_of(wheels[0]),
             torch is not None and major_minor(origin.torch.version) == major_minor(torch),
             not any(wheel.staging for wheel in wheels),
             all(wheel.origin.verdict.outcome == "passed" for wheel in wheels),
+            not any(wheel.origin.jit_only for wheel in wheels),
             origin.branch != NIGHTLY,
         )
 

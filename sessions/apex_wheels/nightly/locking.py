@@ -41,7 +41,7 @@ def write_lock(cell_flags: CellFlags, flags: Flags, out: str) -> WrittenLock:
     cells = planner.whole_matrix(cell_flags) if covers_matrix else planner.cells(cell_flags)
     lock = planner.lock(cells)
     path = typed_path(out, workspace.home) if out else workspace.last_lock
-    lock.write(path)
+    lock.replace_file(path)
     if path == workspace.last_lock:
         workspace.unbuilt_mark.touch()
 

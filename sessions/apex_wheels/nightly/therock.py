@@ -15,6 +15,7 @@ from apex_wheels.publish.destination import Destination
 from apex_wheels.records.channels import OPEN_CHANNEL
 from apex_wheels.records.lock import Source
 from apex_wheels.records.manifest import Manifest
+from apex_wheels.records.public import public_manifest
 from apex_wheels.records.result import read_results
 from apex_wheels.system.errors import Refused, UsageError
 
@@ -38,7 +39,7 @@ def export(setup: Setup, selection: Selection, run_id: str, to: str, *, per_pyth
     workspace = setup.workspace
     run_id = _checked_run_id(run_id)
     results = read_results(workspace, setup.replayed_lock(), selection.includes)
-    manifests = [result.manifest for result in results if result.manifest and result.wheel]
+    manifests = [public_manifest(result.manifest) for result in results if result.manifest and result.wheel]
     files = _files(manifests, run_id, per_python=per_python)
     if not files:
         raise Refused(f"{workspace.dist} holds no audited wheel of the selected cells.", "Run `invoke build` first.")

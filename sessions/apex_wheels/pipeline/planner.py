@@ -147,7 +147,7 @@ class Planner:
         """Record this build as the last one, and return its jobs."""
         workspace = self.setup.workspace
         if self.replayed is None:
-            lock.write(workspace.last_lock)
+            lock.replace_file(workspace.last_lock)
             flags = replace(self._flags, jobs="")
             LastBuild(flags=flags, home=workspace.home, projects=self.projects).write(workspace.last_build)
         workspace.unbuilt_mark.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Records are written without credentials. This gives them back, from the settings, to a run that replays one."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -40,14 +41,22 @@ def restore_urls(record: T, settings: Model) -> T:
 
 def restore_withheld(record: T, settings: Model, addresses: Iterable[str]) -> T:
     """`record`, in which each withheld value that the settings have is there again. `addresses` follow from them."""
-    values = {withheld(address): address for address in addresses}
 
-    def collect(text: str) -> str:
-        values.update((withheld(each), each) for each in (text, *_URL.findall(text)))
-        return text
+    @functools.cache  # the digests are slow, and most records withhold nothing
+    def values() -> dict[str, str]:
+        texts = list(addresses)
 
-    _map_strings(settings, collect)
-    return cast(T, _map_strings(record, lambda text: WITHHELD.sub(lambda mark: values.get(mark[0], mark[0]), text)))
+        def collect(text: str) -> str:
+            texts.extend((text, *_URL.findall(text)))
+            return text
+
+        _map_strings(settings, collect)
+        return {withheld(text): text for text in texts}
+
+    def restore(text: str) -> str:
+        return WITHHELD.sub(lambda mark: values().get(mark[0], mark[0]), text)
+
+    return cast(T, _map_strings(record, restore))
 
 
 def refuse_withheld(**needed: object) -> None:

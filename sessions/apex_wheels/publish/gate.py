@@ -11,6 +11,7 @@ from apex_wheels.plan.matrix import Selection
 from apex_wheels.plan.todays_checks import todays_checks
 from apex_wheels.projects import DEFAULT_PROJECT, project_named
 from apex_wheels.publish import leaks
+from apex_wheels.publish.addresses import may_be_named
 from apex_wheels.publish.catalog import Entry, read_metadata
 from apex_wheels.publish.required_torch import RequiredTorch
 from apex_wheels.publish.store import MAX_FILE_BYTES, LocalFile
@@ -157,10 +158,11 @@ def _judge_result(result: Result, policy: Policy) -> Candidate | Refusal:
             raise Refused(objection)
         excuse = "" if result.outcome == "passed" else _excuse(manifest, result.detail, policy)
         metadata = read_metadata(result.wheel, result.wheel.name)
-        if leaks.is_in_metadata(metadata):
+        if leaks.is_in_metadata(metadata, lambda url: may_be_named(url, policy.config)):
             raise Refused(
-                "its METADATA holds a password or token, as in the address of a requirement. "
-                "Take that out of the project or of `add_requirements`, and build again."
+                "its METADATA holds a password or token, or a requirement's address that may hide one. "
+                "Take that out of the project or of `add_requirements`, and build again. "
+                "If the address holds no secret, list its server under `indexes` with `public = true`."
             )
         entry = Entry.of(manifest, metadata, result.smoke)
     except ApexWheelsError as error:

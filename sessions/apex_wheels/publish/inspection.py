@@ -20,6 +20,9 @@ from apex_wheels.publish.torch_files import TorchFiles, keys_to_copy
 from apex_wheels.records.facts import Removal, is_withheld
 from apex_wheels.system.errors import ApexWheelsError, NewerFormat
 
+_LOST = ".lost"  # the ending of a damaged file of the log, which a repair has set aside
+_FACTS_ARE_LOST = "its facts are lost, and may have been a yank or a failure. Do that again, and delete this file"
+
 Kind = Literal[
     "dangling link",
     "wrong hash",
@@ -123,18 +126,36 @@ def _check_leaks(result: IndexInspection) -> None:
 
 def _check_catalog_and_log(result: IndexInspection) -> None:
     index = result.index
-    try:
-        replace(index, forgiving=False).catalog()
-    except DamagedCatalog:
+    if _is_damaged(index):
         result.note("damaged catalog", CATALOG_NAME, "rebuild it from the log of facts")
     for number, change in index.log.read().items():
         if change is None:
             key = index.log.key(number)
             result.note_key("damaged catalog", key, "record the catalog's facts again")
             result.contents[key] = Change().to_bytes()
+            if not _catalogs_hold(index, number):
+                result.contents[key + _LOST] = index.store.content(key)
+                result.note_key("missing record", key + _LOST, _FACTS_ARE_LOST, repairable=False)
+    for name in index.store.listing(index.log.folder).files:
+        if name.endswith(_LOST):
+            result.note_key("missing record", index.log.folder + name, _FACTS_ARE_LOST, repairable=False)
     stored = index.catalog()
     if stored.logged is not None and writing.missing_from_log(index, stored).facts:
         result.note_key("missing record", index.log.folder, "record the catalog's facts again")
+
+
+def _is_damaged(index: FamilyIndex) -> bool:
+    try:
+        replace(index, forgiving=False).catalog()
+    except DamagedCatalog:
+        return True
+    return False
+
+
+def _catalogs_hold(index: FamilyIndex, number: int) -> bool:
+    """Whether the facts of that file of the log can still be had from the family's catalogs."""
+    both = (index, index.counterpart)
+    return not any(map(_is_damaged, both)) and any((each.catalog().logged or 0) >= number for each in both)
 
 
 def _check_installable(destination: Destination, result: IndexInspection) -> None:
@@ -147,9 +168,10 @@ def _check_installable(destination: Destination, result: IndexInspection) -> Non
         remedy = f"{error.cause.rstrip('.')}; {error.hint}" if error.hint else error.cause
         result.note("cannot be installed", entry.name, remedy, repairable=False)
     result.entries |= {name: sound[name].with_torch(torch) for name, torch in check.located.items() if torch.files}
-    if result.index.staging:  # its wheels may take their siblings from the released index
-        return
-    stock = Stock.of("", result.index.family, list(sound.values()))
+    index, own = result.index, list(sound.values())
+    # A staged wheel may take its siblings from the released index.
+    released, staged = (index.counterpart.catalog().ours(), own) if index.staging else (own, [])
+    stock = Stock.of("", index.family, released, staged)
     for entry in result.inventory.catalog.current().values():
         if entry.name not in sound:
             continue

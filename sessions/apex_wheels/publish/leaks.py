@@ -2,7 +2,8 @@
 
 import html
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ _COPY_TORCH = (
     f"`public = true` for the index instead. {WAS_PUBLIC}"
 )
 _PLACES_NAMED = 6
+_REQUIRED_BY_ADDRESS = re.compile(r"(?im)^Requires-Dist:[^@;\n]*@\s*(?:git\+)?(\S+)")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def find(inventory: Inventory) -> Iterator[Leak]:
             return _in_record(path, content)
         if path.endswith(".metadata"):
             remedy = f"the wheel holds it too, so delete both files and run --repair. {WAS_PUBLIC}"
-            return Leak(path, remedy, repairable=False) if is_in_metadata(content) else None
+            has_leaked = is_in_metadata(content, inventory.torch_files.may_name_address)
+            return Leak(path, remedy, repairable=False) if has_leaked else None
         if path == CATALOG_NAME and addresses:
             return Leak(path, _COPY_TORCH)
         return Leak(path, REMOVE) if holds_one(content, texts) else None
@@ -73,9 +76,11 @@ def holds_one(content: bytes, texts: Collection[str] = ()) -> bool:
     return redact(whole) != whole or any(suspect in whole for suspect in texts)
 
 
-def is_in_metadata(metadata: bytes) -> bool:
+def is_in_metadata(metadata: bytes, may_name: Callable[[str], bool]) -> bool:
+    """Whether it holds a login, or requires a package by an address that is not known to be safe."""
     headers = metadata.partition(b"\n\n")[0]  # the rest is a README, which may show a login as an example
-    return holds_one(headers)
+    addresses = _REQUIRED_BY_ADDRESS.findall(headers.decode(errors="replace"))
+    return holds_one(headers) or not all(map(may_name, addresses))
 
 
 def free_texts(index: FamilyIndex) -> set[str]:

@@ -39,7 +39,7 @@ class IndexPrune:
 
         def decide(catalog: Catalog, number: int) -> Change:
             # A yank or a publish since the plan may have made one of these the wheel that users get.
-            expired, _ = _expired_and_spared(catalog, self.cutoff, self.projects)
+            expired, _ = _decide(self.index, catalog, self.cutoff, self.projects)
             facts = [entry.fact("pruned", self.index.staging, number) for entry in expired if entry.name in planned]
             return Change(facts=tuple(facts))
 
@@ -104,7 +104,7 @@ def plan_prune(
         catalog = index.known_catalog()
         present = index.store.listing(index.folder).files
         leftovers = [name for name, gone in catalog.withdrawn.items() if gone.why == "pruned" and name in present]
-        expired, spared = _expired_and_spared(catalog, cutoff, projects)
+        expired, spared = _decide(index, catalog, cutoff, projects)
         return IndexPrune(index, cutoff, projects, expired, spared, leftovers)
 
     parts = parallel(plan_index, indexes)
@@ -144,16 +144,32 @@ def _unneeded_copies(store: Store, parts: Sequence[IndexPrune], after_unlisting:
     }
 
 
-def _expired_and_spared(
-    catalog: Catalog, cutoff: datetime, projects: Collection[str]
+def _decide(
+    index: FamilyIndex, catalog: Catalog, cutoff: datetime, projects: Collection[str]
 ) -> tuple[list[Entry], dict[str, str]]:
-    """Of the old wheels: those that may go, and the reason for each that stays."""
+    """The old wheels that may go, and the reason for each that stays. A staged wheel may need released ones."""
+    other = index.counterpart.known_catalog()
+    released, staged = (other, catalog) if index.staging else (catalog, other)
+    both = Stock.of("", "", released.ours(), staged.ours())
+    expired_in_staging, spared_in_staging = _expired_and_spared(staged, both, cutoff, projects)
+    if index.staging:
+        return expired_in_staging, spared_in_staging
+    leaving = {entry.name for entry in expired_in_staging}
+    staying = {entry.name: entry for entry in staged.ours() if entry.name not in leaving}
+    needed = both.in_use() | {sibling.name for entry in staying.values() for sibling in both.siblings_of(entry)}
+    alone = Stock.of("", "", released.ours())
+    return _expired_and_spared(released, alone, cutoff, projects, needed - staying.keys())
+
+
+def _expired_and_spared(
+    catalog: Catalog, stock: Stock, cutoff: datetime, projects: Collection[str], for_staging: Collection[str] = ()
+) -> tuple[list[Entry], dict[str, str]]:
     ours = catalog.ours()
     chosen = [entry for entry in ours if not projects or entry.project in projects]
     old = {entry.name: entry for entry in chosen if entry.uploaded and entry.uploaded < cutoff}
-    stock = Stock.of("", "", ours)
 
-    spared = dict.fromkeys(stock.in_use(), "a requirements file leads to it")
+    spared = dict.fromkeys(for_staging, "users of staging need it")
+    spared |= dict.fromkeys(stock.in_use(), "a requirements file leads to it")
     best_tested = {entry.cell: entry for entry in reversed(catalog.offered()) if entry.our_origin.tested_on}
     for entry in (*catalog.current().values(), *best_tested.values()):
         spared[entry.name] = "the last good wheel of its cell"

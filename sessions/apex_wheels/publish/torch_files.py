@@ -18,15 +18,14 @@ from apex_wheels.plan.config import Config
 from apex_wheels.plan.packages import best_file, only_from_torch_index
 from apex_wheels.plan.torch_sources.installing import pins_for, versions_in
 from apex_wheels.projects.pytorch.triton import TRITON
+from apex_wheels.publish.addresses import may_be_named
 from apex_wheels.publish.download import opened, probe
 from apex_wheels.publish.file_names import identify
 from apex_wheels.publish.required_torch import COPIES, TO_ROOT, PinnedFile, RequiredTorch
 from apex_wheels.publish.store import MAX_FILE_BYTES, LocalFile, Store
 from apex_wheels.records.manifest import Manifest
-from apex_wheels.records.public import is_public_address
 from apex_wheels.system.errors import NotReady, UpstreamError
 from apex_wheels.system.memo import Memo
-from apex_wheels.system.redaction import redact
 from apex_wheels.system.simple_index import IndexFile, SimpleIndex
 from apex_wheels.system.workspace import sha256_of
 
@@ -86,11 +85,14 @@ class TorchFiles:
         compilers = (find(pin) for pin in pins if pin.is_compiler and manifest.ops and manifest.ops.jit)
         return torch.changed(files=tuple(files), compiler=next(compilers, None))
 
+    def may_name_address(self, url: str) -> bool:
+        return may_be_named(url, self._config)
+
     def may_name(self, torch: RequiredTorch) -> bool:
         """Whether a public page may hold its addresses. A signed link would also expire."""
         upstream = [file.url for file in torch.all_files if file.is_upstream]
         signed = any(urlsplit(self._found[url][0]).query for url in upstream if url in self._found)
-        return not signed and all(map(self._is_public, filter(None, [torch.index, *upstream])))
+        return not signed and all(map(self.may_name_address, filter(None, [torch.index, *upstream])))
 
     def confirm(self, torch: RequiredTorch) -> None:
         """Raises unless a stranger gets each file that lies upstream. An index may still list one that is gone."""
@@ -111,12 +113,7 @@ class TorchFiles:
 
     def vetted(self, torch: RequiredTorch) -> RequiredTorch:
         """As a catalog may hold it, once its files are copies or public."""
-        return torch.changed(index=torch.index if self._is_public(torch.index or "") else None, vetted=True)
-
-    def _is_public(self, url: str) -> bool:
-        indexes = self._config.indexes.values() if self._config else ()
-        roots = [redact(index.url).partition("{family}")[0].rstrip("/") + "/" for index in indexes if index.public]
-        return is_public_address(url) or f"{url}/".startswith(tuple(roots))
+        return torch.changed(index=torch.index if self.may_name_address(torch.index or "") else None, vetted=True)
 
     def _find(self, index: str, pin: _Pin, python: str) -> PinnedFile:
         copies = self._memo(("copies", index), lambda: self._copies(index))

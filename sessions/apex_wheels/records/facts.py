@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import AwareDatetime
 
 from apex_wheels.records.public import public_smoke
-from apex_wheels.records.smoke import Check, SmokeRecord
+from apex_wheels.records.smoke import Check, SmokeRecord, check_digest
 from apex_wheels.system.model import Model
 from apex_wheels.system.workspace import fingerprint
 
@@ -241,6 +241,11 @@ def _parts(record: SmokeRecord) -> tuple[str, ...]:
 
 def _unpassed(record: SmokeRecord) -> tuple[str, ...]:
     """The checks that failed, or that a pass skipped, as it may with one GPU or with little free memory."""
-    skipped = [check.title for check in record.checks if check.outcome == "skipped"]
-    titles = skipped if record.outcome == "passed" else record.failed_checks
-    return tuple(sorted({fingerprint(title)[:8] for title in titles}))
+    if record.outcome == "passed":
+        titles = [check.title for check in record.checks if check.outcome == "skipped"]
+        files = [check for check in record.checks if check.outcome == "passed"]
+    else:
+        titles = list(record.failed_checks)
+        files = [check for check in record.checks if check.title in titles]
+    tests = [digest for check in files for digest in check.unpassed]
+    return tuple(sorted({*map(check_digest, titles), *tests}))

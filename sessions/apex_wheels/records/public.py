@@ -60,7 +60,7 @@ _NEEDED_OF_SMOKE_RECORD = _places({
     "": "outcome failure cell wheel wheel_sha256 torch mode level finished ops.* limits.* asked.*",
     "gpu": "name arch driver",
     "timings": "name",
-    "checks": "group name outcome",
+    "checks": "group name outcome unpassed",
 })  # fmt: skip
 # These are needed too, apart from an address inside one, as in `helper @ https://...`.
 _NEEDED_WITHOUT_ADDRESSES = _places({
@@ -74,6 +74,7 @@ _NEEDED_WITHOUT_ADDRESSES = _places({
 _PROSE = {"detail", "reason", "note", "cause", "hint"}
 
 _PUBLIC_HOST = re.compile(r"github\.com|download\.pytorch\.org|([a-z0-9-]+\.)*(repo|nightlies)\.amd\.com")
+_PIPS_FRAGMENT = re.compile(r"((sha256|subdirectory|egg)=[^&]*&?)*")
 _ADDRESS = re.compile(r"[A-Za-z][\w+]*://\S+")
 # A switch, a small number, or only what the build fills in.
 _SAYS_NOTHING = re.compile(r"\d{0,3}|true|false|on|off|yes|no|\{[a-z]+\}", re.IGNORECASE)
@@ -83,10 +84,13 @@ _FAILED_CHECKS_NAMED = 3
 
 
 def is_public_address(url: str) -> bool:
-    """Whether it lies on a host that serves everyone alike, and has neither a login nor a query."""
+    """Whether it lies on a host that serves everyone alike, and has no login, query or unknown fragment."""
     scheme, _, rest = url.partition("://")
     host = rest.partition("/")[0]
-    return scheme == "https" and bool(_PUBLIC_HOST.fullmatch(host)) and not urlsplit(url).query
+    if scheme != "https" or not _PUBLIC_HOST.fullmatch(host):
+        return False
+    parts = urlsplit(url)
+    return not parts.query and bool(_PIPS_FRAGMENT.fullmatch(parts.fragment))
 
 
 def public_manifest(manifest: Manifest) -> Manifest:

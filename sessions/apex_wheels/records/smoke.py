@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import AwareDatetime, Field
 
 from apex_wheels.system.model import Model, Stored
+from apex_wheels.system.workspace import fingerprint
 
 SMOKE_NAME = "smoke.json"
 
@@ -17,6 +18,10 @@ RECIPE = "recipe"  # the group of a recipe's own `checks`
 CheckOutcome = Literal["passed", "failed", "skipped", "refused", "known fault"]
 Level = Literal["usual", "deep"]
 Failure = Literal["check failed", "crashed", "timed out", "no checks", "wheel changed", "launcher failed"]
+
+
+def check_digest(title: str) -> str:
+    return fingerprint(title)[:8]
 
 
 class Gpu(Model):
@@ -32,6 +37,7 @@ class Check(Model):
     detail: str = ""
     seconds: float = 0
     blocking: bool = True  # False: its failure is on record, and the wheel may still pass
+    unpassed: tuple[str, ...] = ()  # of a test file: a digest of each test that failed, or that its pass skipped
 
     @property
     def title(self) -> str:
@@ -69,8 +75,10 @@ class SmokeRecord(Stored):
 
     @property
     def known_faults(self) -> tuple[str, ...]:
-        """The user's sentence for each fault that the wheel passed with. Such a wheel is never plainly "tested"."""
-        return tuple(dict.fromkeys(self.limits.values()))
+        """A sentence for each fault that the wheel passed with. Such a wheel is never plainly "tested"."""
+        excused = [check.group for check in self.checks if check.outcome == "failed" and not check.blocking]
+        sentences = [*self.limits.values(), *(f"The tests of {file} fail." for file in excused)]
+        return tuple(dict.fromkeys(sentences))
 
     @property
     def only_loaded(self) -> tuple[str, ...]:

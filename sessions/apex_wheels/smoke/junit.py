@@ -1,13 +1,17 @@
-"""A smoke record as JUnit XML, for CI systems."""
+"""JUnit XML: writing a smoke record for CI systems, and reading which of pytest's tests did not pass."""
 
 import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from apex_wheels.records.smoke import Check, SmokeRecord
+from apex_wheels.records.smoke import Check, CheckOutcome, SmokeRecord, check_digest
 
 JUNIT_NAME = "smoke.xml"
 
+_MOST_SKIPPED = 20  # a test that skips more of its cases than this, and passes others, leaves those out by design
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -28,6 +32,34 @@ def junit_xml(record: SmokeRecord) -> bytes:
 def error_xml(group: str, name: str, message: str) -> bytes:
     """A report with one error, for a test file whose run left no report of its own."""
     return _document(TestSuite(group), [_error(name, group, message)])
+
+
+def unpassed_tests(report: Path, file: str, outcome: CheckOutcome, waivers: Iterable[str]) -> tuple[str, ...]:
+    """Digests of the tests that failed, or that a pass skipped. `waivers` are the reasons for the user's own skips."""
+    by_function: dict[str, list[TestCase]] = defaultdict(list)
+    for suite in JUnitXml.fromfile(str(report)):
+        for case in suite:
+            by_function[_title(case).partition("[")[0]].append(case)
+    titles, waived = [], set(waivers)
+    for function, cases in by_function.items():
+        titles += _failed(function, cases) if outcome == "failed" else _skipped(function, cases, waived)
+    return tuple(sorted({check_digest(f"{file}: {title}") for title in titles}))
+
+
+def _failed(function: str, cases: list[TestCase]) -> list[str]:
+    failed = [_title(case) for case in cases if case.is_failure or case.is_error]
+    return [function, *failed] if failed else []
+
+
+def _skipped(function: str, cases: list[TestCase], waived: Collection[str]) -> list[str]:
+    skipped = [_title(case) for case in cases if case.is_skipped and case.result[0].message not in waived]
+    if len(skipped) == len(cases):
+        return [function]
+    return skipped if len(skipped) <= _MOST_SKIPPED else []
+
+
+def _title(case: TestCase) -> str:
+    return f"{case.classname}::{case.name}"
 
 
 def _document(suite: TestSuite, cases: list[TestCase]) -> bytes:

@@ -17,7 +17,7 @@ from apex_wheels.records.manifest import TESTS_ARCHIVE, Manifest
 from apex_wheels.records.smoke import Check, CheckOutcome, Level
 from apex_wheels.records.smoke_spec import EVERY_TEST, OwnTestFile
 from apex_wheels.smoke.environment import only_gpu, with_compilers
-from apex_wheels.smoke.junit import error_xml
+from apex_wheels.smoke.junit import error_xml, unpassed_tests
 from apex_wheels.smoke.probe import Probe
 from apex_wheels.smoke.standalone.own_tests import NO_PYTEST_EXIT_CODE
 from apex_wheels.system import process
@@ -109,13 +109,22 @@ def _check_file(file: _TestFile, folder: Path, probe: Probe) -> Check:
     log = folder / "logs" / f"test-{slug}.log"
     started = time.monotonic()
     outcome, detail = _run_file(file, probe, report, log)
+    unpassed = unpassed_tests(report, file.name, outcome, file.skips.values()) if report.exists() else ()
     if not report.exists():  # or CI would show nothing for this file
         write_atomic(report, error_xml(file.name, EVERY_TEST, detail))
     seconds = round(time.monotonic() - started, 1)
     blocking = file.options.blocking
     if outcome == "failed" and not blocking:
         logger.warning("%s failed, which does not block publishing: %s", file.name, detail)
-    return Check(group=file.name, name=EVERY_TEST, outcome=outcome, detail=detail, seconds=seconds, blocking=blocking)
+    return Check(
+        group=file.name,
+        name=EVERY_TEST,
+        outcome=outcome,
+        detail=detail,
+        seconds=seconds,
+        blocking=blocking,
+        unpassed=unpassed,
+    )
 
 
 def _run_file(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[CheckOutcome, str]:

@@ -1,5 +1,6 @@
 """The base of every setting and stored record."""
 
+import contextlib
 import json
 import re
 import tomllib
@@ -100,15 +101,25 @@ class Stored(Model):
         found = document.get("schema_version") if isinstance(document, dict) else None
         if not isinstance(found, int):
             raise UsageError(f"{origin} has no number as its schema_version.", "Check that it is the right file.")
+        cls._refuse_newer(found, origin)
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise UsageError(f"{origin} is not a valid {cls.__name__}:\n{list_mistakes(error)}") from None
+
+    @classmethod
+    def _refuse_newer(cls, found: int, origin: str) -> None:
         if found > cls.current_version():
             raise NewerFormat(
                 f"{origin} has schema_version {found}, and this release reads up to {cls.current_version()}.",
                 "A newer apex-wheels wrote it, so it was left as it is. Upgrade apex-wheels.",
             )
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            raise UsageError(f"{origin} is not a valid {cls.__name__}:\n{list_mistakes(error)}") from None
+
+    def replace_file(self, path: Path) -> None:
+        """Write over an earlier record that nothing has read, unless a newer release wrote that."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            self._refuse_newer(json.loads(path.read_bytes())["schema_version"], str(path))
+        self.write(path)
 
     def to_bytes(self) -> bytes:
         """Every record is written through here, so none holds a credential, whichever field it came in."""

@@ -3,6 +3,7 @@
 It knows credentials by their form. What gets published does not rest on that: see `records/public.py`.
 """
 
+import functools
 import hashlib
 import json
 import re
@@ -21,12 +22,14 @@ _SHORTEST_SECRET = 8  # a shorter value would be found inside ordinary words
 _hidden: dict[str, str] = {}
 
 
+@functools.cache
 def withheld(value: str) -> str:
     """What stands in a record for a value. Whoever has the value can tell that it is the same one."""
     if WITHHELD.fullmatch(value):
         return value
-    digest = hashlib.sha256(_without_logins(value).encode(errors="replace")).hexdigest()
-    return f"withheld_{digest[:12]}"
+    secret = _without_logins(value).encode(errors="replace")
+    digest = hashlib.scrypt(secret, salt=b"apex-wheels", n=2**12, r=8, p=1, dklen=6)  # slow, to hinder guessing
+    return f"withheld_{digest.hex()}"
 
 
 def hide_secret_variables(variables: Mapping[str, str]) -> None:

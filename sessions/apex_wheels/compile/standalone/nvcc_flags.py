@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 # Each has a value, after `=` or as the next word. They tune nvcc's own steps or its messages, or name NVIDIA's GPUs.
 _DROPPED_WITH_VALUE = re.compile(
-    r"-X(ptxas|fatbin|cudafe|nvlink|cicc|archive)|--(ptxas|fatbin|nvlink|archive)-options"
+    r"-X(ptxas|fatbin|cudafe|nvlink|cicc|archive)|--(ptxas|fatbin|nvlink|archive)-options|--machine"
     r"|--?(diag-(suppress|warn|error)|maxrregcount|threads|split-compile(-extended)?|keep-dir|cudart|cudadevrt"
     r"|prec-(div|sqrt)|compress-mode|static-global-template-stub|device-entity-has-hidden-visibility|frandom-seed)"
     r"|-(t|gencode|arch|code|ccbin|dopt|Ofc|opt-info)"
@@ -14,9 +14,10 @@ _DROPPED_WITH_VALUE = re.compile(
 _DROPPED = re.compile(
     r"--?(expt-relaxed-constexpr|(expt-)?extended-lambda|allow-unsupported-compiler|forward-unknown-[\w-]+|keep"
     r"|restrict|extra-device-vectorization|no-compress|(no-)?display-error-number|no-host-device-[\w-]+"
-    r"|Wno-deprecated-gpu-targets|Wext-lambda-captures-this|Wdefault-stream-launch|Wmissing-launch-bounds)"
+    r"|keep-device-functions|Wno-deprecated-gpu-targets|Wext-lambda-captures-this|Wdefault-stream-launch|Wmissing-launch-bounds)"
     r"|-(G|t\d+|lineinfo|res-usage|src-in-ptx|dlto|lto|ewp|err-no|no-err-no)"
     r"|--(device-debug|debug|generate-line-info|resource-usage|source-in-ptx|dlink-time-opt|extensible-whole-program)"
+    r"|--W(reorder|no-deprecated-declarations)"
 )
 _FLUSH = "-fgpu-flush-denormals-to-zero"
 # Not -ffast-math, which also assumes that no value is infinite or NaN. nvcc's flag does not.
@@ -25,6 +26,7 @@ RELOCATABLE = "-fgpu-rdc"
 _SWITCHES = {
     "use_fast_math": _FAST_MATH,
     "disable-warnings": ["-w"],
+    "no-exceptions": ["-fno-exceptions"],
     **{name: [RELOCATABLE, "-c"] for name in ("dc", "device-c")},
 }
 # By name and value. A value that is not listed is clang's default.

@@ -126,7 +126,7 @@ class Installer:
         if unlocked:
             raise StageFailed(
                 f"The lock does not hold {', '.join(unlocked)}, and nothing is installed that is not locked.",
-                "Build again without APEX_WHEELS_LOCK. If a sibling project provides it, build that too.",
+                "Run `invoke build` with a new lock. If a sibling project provides it, build that too.",
             )
         if by_url:
             self._run({REQUIREMENTS: by_url}, "--no-deps")
