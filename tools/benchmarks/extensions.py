@@ -20,7 +20,8 @@ from packaging.utils import canonicalize_name
 from tools.mirror.build import DEFAULT_ROOT, build_mirror, environment
 
 REPOSITORY = Path(__file__).parents[2]
-PROJECTS = ("causal-conv1d", "mamba-ssm", "deepspeed", "torch-scatter", "torch-sparse", "torchsort")
+# Not mamba-ssm, which imports Triton: the mirror has only a placeholder for that.
+PROJECTS = ("causal-conv1d", "deepspeed", "torch-scatter", "torch-sparse", "torchsort")
 BROKEN = {
     "setup.py": """\
 from setuptools import setup

@@ -241,6 +241,20 @@ def sgd_layouts():
 
 
 @program
+def sgd_late_gradient__state_that_is_dropped_or_loaded():
+    ours, theirs = twins(*(random(3) for _ in range(6)))
+    pairs = [(fused("FusedSGD", ours, momentum=0.9, dampening=0.5), ours)]
+    pairs.append((torch.optim.SGD(theirs, lr=0.1, weight_decay=0.1, momentum=0.9, dampening=0.5), theirs))
+    for dropped in (0, 3, 5, 3):
+        train(pairs)
+        for optimizer, parameters in pairs:
+            optimizer.load_state_dict(reloaded(optimizer))
+            del optimizer.state[parameters[dropped]]
+    train(pairs)
+    same(ours, theirs)
+
+
+@program
 def sgd_types():
     try:
         sgds(random(40, dtype=torch.bfloat16), random(3), tolerance=0.03)

@@ -19,7 +19,8 @@ def identities(tensors: Sequence[Tensor]) -> bytes:
     if torch.compiler.is_dynamo_compiling():  # then the tuple would not be a real one
         return repr([id(tensor) for tensor in tensors]).encode()
     items = tuple(tensors)
-    return (ctypes.c_char * (len(items) * _ITEM_SIZE)).from_address(id(items) + _FIRST_ITEM).raw
+    # Not through an array type of ctypes, which the garbage collector frees, so that each step would make it again.
+    return ctypes.string_at(id(items) + _FIRST_ITEM, len(items) * _ITEM_SIZE)
 
 
 def for_parameters(optimizer: Any, question: Function) -> Any:

@@ -6,16 +6,19 @@ total, so it is taken from the others. Check: "l2norm: *, more tensors than a la
 
 from typing import Any
 
-from . import Function, around, mends
+from . import Function, mends, replace
 
 
 @mends("amp_C")
 def install(library: Any) -> None:
     for name in list(vars(library)):
         if "l2norm" in name:
-            around(library, name, _total_from_each)
+            replace(library, name, _total_from_each)
 
 
-def _total_from_each(upstream: Function, *arguments: Any) -> Any:
-    total, each = upstream(*arguments)
-    return (each.norm().view(1) if len(each) else total), each
+def _total_from_each(upstream: Function) -> Function:
+    def l2norm(*arguments: Any) -> Any:
+        total, each = upstream(*arguments)
+        return (each.norm().view(1) if each.numel() else total), each
+
+    return l2norm

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import Function, Tensor, around, mends
+from . import Function, Tensor, mends, replace
 from ._optimizers import evaluated, for_parameters, state_types
 
 _CHUNK_SIZE = 65536
@@ -17,7 +17,7 @@ _CHUNK_SIZE = 65536
 @mends("apex.optimizers.fused_sgd")
 def install(module: Any) -> None:
     sgd = getattr(module, "FusedSGD", None)
-    around(sgd, "step", functools.partial(_step, functools.partial(_passed_over, sgd)))
+    replace(sgd, "step", functools.partial(_step, functools.partial(_passed_over, sgd)))
 
 
 def _passed_over(sgd: Any, groups: list[list[Tensor]]) -> dict[tuple[int, Any], list[Tensor]]:
@@ -30,15 +30,18 @@ def _passed_over(sgd: Any, groups: list[list[Tensor]]) -> dict[tuple[int, Any], 
     return found
 
 
-def _step(passed_over: Function, upstream: Function, optimizer: Any, closure: Function | None = None) -> Any:
-    left = for_parameters(optimizer, passed_over)
-    if left:  # these come first, so that a refusal finds the usual ones untouched
-        closure = evaluated(closure)
-        for (index, dtype), parameters in left.items():
-            # One that has been cast since is upstream's to update.
-            due = [each for each in parameters if each.grad is not None and each.dtype == dtype]
-            _update(optimizer, optimizer.param_groups[index], due)
-    return upstream(optimizer, closure)
+def _step(passed_over: Function, upstream: Function) -> Function:
+    def step(optimizer: Any, closure: Function | None = None, *arguments: Any, **options: Any) -> Any:
+        left = for_parameters(optimizer, passed_over)
+        if left:  # these come first, so that a refusal finds the usual ones untouched
+            closure = evaluated(closure)
+            for (index, dtype), parameters in left.items():
+                # One that has been cast since is upstream's to update.
+                due = [each for each in parameters if each.grad is not None and each.dtype == dtype]
+                _update(optimizer, optimizer.param_groups[index], due)
+        return upstream(optimizer, closure, *arguments, **options)
+
+    return step
 
 
 def _update(optimizer: Any, group: dict[str, Any], parameters: list[Tensor]) -> None:
