@@ -69,7 +69,7 @@ def only_these_checks(world, project, checks, **test_files):
     world.configure(f"projects.{project}.smoke.test_files", **files)
 
 
-def test_a_set_is_built_in_order_tested_elsewhere_and_published_whole(stack, tmp_path):
+def test_a_set_is_built_in_order_tested_elsewhere_and_published_with_its_torch(stack, tmp_path):
     world = stack.world
     loaded = "import rocm_sdk; assert rocm_sdk.preloaded == ['amdhip64'] and torch.kernel() == 7"
     only_these_checks(world, "pytorch", {"runs": loaded}, test_nn={})
@@ -107,8 +107,9 @@ def test_a_set_is_built_in_order_tested_elsewhere_and_published_whole(stack, tmp
     stack.plug_in_gpu()
     world.run("smoke", "--project", "torch,apex", env=runner)
     index = tmp_path / "published"
-    said = world.run("publish", "--dev", "--to", index, env=runner, code=3).said
-    assert "published only whole, and torchvision did not pass" in said and not list(index.rglob("*.whl"))
+    answer = world.json("publish", "--dev", "--to", index, env=runner, code=3)
+    assert {row["project"] for row in answer["published"]} == {"pytorch", "apex"}
+    assert [row["project"] for row in answer["refused"]] == ["torchvision"]
     world.run("smoke", "--project", "torchvision", env=runner)
     published = world.json("publish", "--dev", "--to", index, env=runner)["published"]
     assert {row["project"] for row in published} == {"pytorch", "apex", "torchvision"}
@@ -141,7 +142,8 @@ def test_one_failure_spares_the_others_unless_it_is_torch(stack):
     manifest = stack.manifest("torchaudio")
     assert outcomes(manifest) == {"pytorch": "built", "apex": "failed", "torchaudio": "built", "triton": "left out"}
     assert manifest["projects"]["apex"]["reason"].startswith("compile: ")
-    assert "only whole" in world.run("publish", "--dev", "--staging", code=3).said
+    staged = world.json("publish", "--dev", "--staging", code=3)["published"]
+    assert {row["project"] for row in staged} == {"pytorch", "torchaudio"}
     assert "the wheel is reused" in world.run("build", "--project", "torch").said, "the set does not shape torch"
 
     commit(world.pytorch, {"c10.cpp": "#error torch is broken\n"})

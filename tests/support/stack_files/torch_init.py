@@ -21,7 +21,7 @@ _gpu = SimpleNamespace(name="Pretended", gcnArchName="gfx942:xnack-")
 cuda = SimpleNamespace(
     is_available=lambda: True, device_count=lambda: 1, get_device_properties=lambda _: _gpu, set_device=lambda _: None
 )
-cuda.memory_stats = dict
+cuda.memory_stats, cuda.synchronize, cuda.empty_cache = dict, lambda *_: None, lambda: None
 manual_seed = int
 
 
