@@ -57,7 +57,8 @@ class Site:
         for file in self.json_files(index).values():
             assert len(get(self.url + index + file["url"].removeprefix("../"))) == file["size"]
         for link in RepositoryPage.from_html(self.front_page(), base_url=self.url).links:
-            assert "#" in link.url or get(link.url), link.url
+            stays_on_the_page = link.attrs["href"].startswith("#")
+            assert stays_on_the_page or get(link.url), link.url
 
 
 class FolderSite(Site):
