@@ -28,3 +28,7 @@ def test_the_tests_that_travel_follow_the_recipe_and_must_exist(world):
         assert archive.getnames() == ["more", "more/test_more.py"] and world.wheel().name == name
     world.configure("projects.apex", tests=["more", "absent"])
     assert "names absent, which this source does not have" in world.run("build", code=1).said
+    world.configure("projects.apex", tests=["more"])
+    world.index.add("pytest", "8.0")
+    world.configure(("projects", "apex", "smoke", "test_files", "more/test_gone.py"), enabled=True)
+    assert "names more/test_gone.py, which this source does not have" in world.run("build", code=1).said

@@ -213,3 +213,9 @@ def test_a_build_hands_on_its_verdicts_and_not_its_last_good_wheel(world, kind):
             machine.bash(load("azure-pipelines.yml")["stages"][1]["jobs"][0]["steps"][-2]["bash"], {})
         packed = service.pack(machine, paths) / "cell"
     assert {str(path.relative_to(packed)) for path in packed.rglob("*.*")} == {"a.whl", "verdicts/1.json"}
+
+
+@pytest.mark.parametrize("pipeline", [".github/workflows/nightly.yml", "azure-pipelines.yml"])
+def test_every_publish_of_a_pipeline_keeps_a_copy_of_torch(pipeline):
+    commands = re.findall(r'invoke publish "--\$CHANNEL".*', (REPOSITORY / pipeline).read_text())
+    assert commands and all("--with-torch" in command for command in commands)
