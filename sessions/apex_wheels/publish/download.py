@@ -3,12 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from apex_wheels.system.errors import UpstreamError
 from apex_wheels.system.process import check_interrupted
+from apex_wheels.system.web import local_path
 
 _CHUNK = 2**20
 
@@ -33,8 +31,8 @@ class Reply:
 @contextlib.contextmanager
 def opened(url: str, timeout: int, *, anonymous: bool = True, first_byte: bool = False) -> Iterator[Reply]:
     """Nothing is downloaded until `chunks` is read."""
-    if url.startswith("file:"):
-        path = Path(url2pathname(urlsplit(url).path), "index.html" if url.endswith("/") else "")
+    if local := local_path(url):
+        path = local / "index.html" if url.endswith("/") else local
         if not path.is_file():
             raise NotServed(url, 404)
         with path.open("rb") as stream:

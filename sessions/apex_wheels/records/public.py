@@ -74,7 +74,7 @@ _NEEDED_WITHOUT_ADDRESSES = _places({
 _PROSE = {"detail", "reason", "note", "cause", "hint"}
 
 _PUBLIC_HOST = re.compile(r"github\.com|download\.pytorch\.org|([a-z0-9-]+\.)*(repo|nightlies)\.amd\.com")
-_PIPS_FRAGMENT = re.compile(r"((sha256|subdirectory|egg)=[^&]*&?)*")
+_PIPS_FRAGMENT = re.compile(r"((sha256|subdirectory|egg)=[^&]*(&|\Z))*")
 _ADDRESS = re.compile(r"[A-Za-z][\w+]*://\S+")
 # A switch, a small number, or only what the build fills in.
 _SAYS_NOTHING = re.compile(r"\d{0,3}|true|false|on|off|yes|no|\{[a-z]+\}", re.IGNORECASE)
