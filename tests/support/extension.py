@@ -36,7 +36,8 @@ def with_setup(more):
 
 
 def write_sdist(path, files=FILES, links=()):
-    with tarfile.open(path, "w:gz") as archive:
+    """Its bytes depend on its path, so that the cache which the tests share never holds another test's copy of it."""
+    with tarfile.open(path, "w:gz", pax_headers={"comment": str(path)}) as archive:
         for name, target in dict(links).items():
             member = tarfile.TarInfo(f"tiny_ext-2.1.2/{name}")
             member.type, member.linkname = tarfile.SYMTYPE, str(target)
