@@ -20,6 +20,9 @@ from apex_wheels.compile.standalone.nvcc_flags import translate
         ("--default-stream per-thread -x cu -std c++17", "-fgpu-default-stream=per-thread -x hip -std=c++17"),
         ("--pre-include a.h,b.h --include-path=inc", "-include a.h -include b.h -I inc"),
         ("--compiler-options \"'-fPIC'\" -Xcompiler=-Wall,-DA=1,-ffast-math", "-fPIC -DA=1 -Xarch_host -ffast-math"),
+        ("-Xcompiler -include,a.h,-isystem,inc,-D,A", "-include a.h -isystem inc -D A"),
+        ("-Xcompiler -include -Xcompiler a.h -Xcompiler=-isystem/inc", "-include a.h -isystem/inc"),
+        ("--linker-options -z,now -Xlinker=--as-needed", "-Xlinker -z -Xlinker now -Xlinker --as-needed"),
         ("--machine 64 --Wreorder --keep-device-functions --no-exceptions", "-fno-exceptions"),
         ("-Werror all-warnings -Werror -Wall", "-Werror -Wall"),
     ],
@@ -30,7 +33,7 @@ def test_a_flag_of_nvccs_is_translated_or_dropped(given, expected):
 
 
 def test_clangs_own_flags_stay():
-    given = shlex.split("-O3 -std=c++17 '-DNAME=a b' -I ftz -mllvm -amdgpu-early-inline-all=true -c keep -o t.o")
+    given = shlex.split("-O3 -std=c++17 '-DNAME=a b' -I ftz -mllvm -amdgpu-early-inline-all=true -Xlinker -s -c keep")
     assert translate(given) == (given, [])
 
 

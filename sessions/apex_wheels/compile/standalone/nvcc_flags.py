@@ -53,7 +53,10 @@ _LIBRARIES = {
 _IN_THE_TOOLKIT = re.compile(r"-[IL]/usr/local/cuda\b.*")  # which only some builders have
 _WARNING_KINDS = re.compile(r"(all-warnings|cross-execution-space-call|reorder|default-stream-launch|ext-lambda)\S*")
 _FOR_THE_HOST = ("-Xcompiler", "--compiler-options")
-_FOR_EVERY_PASS = re.compile(r"-[DUI].+|-f(PIC|pic)|-std=.*")
+_FOR_THE_LINKER = ("-Xlinker", "--linker-options")
+# nvcc preprocesses GPU code with the host compiler too. A word without a dash is the value of the flag before it.
+_FOR_EVERY_PASS = re.compile(r"[^-].*|-[DUIi].*|--(param|sysroot|include).*|-f(PIC|pic)|-std=.*")
+_WORD_OF_A_LIST = re.compile(r"""[^\s,'"]+""")
 # g++ links the result, with another OpenMP library than clang's code would call. Without the flag, loops run serially.
 _NOT_FOR_CLANG = re.compile(r"-fopenmp|-W(?![apl],).*|-O.*|-g.*|-rdynamic|-fno-gnu-unique")
 
@@ -117,7 +120,9 @@ def _with_value(name: str, value: str) -> list[str] | None:
     if name in _RENAMED:
         return [word for each in value.split(",") for word in (_RENAMED[name], each)]
     if name in _FOR_THE_HOST:
-        return [word for flag in re.findall(r"""[^\s,'"]+""", value) for word in _for_the_host(flag)]
+        return [word for flag in _WORD_OF_A_LIST.findall(value) for word in _for_the_host(flag)]
+    if name in _FOR_THE_LINKER:
+        return [word for flag in _WORD_OF_A_LIST.findall(value) for word in ("-Xlinker", flag)]
     if name in ("-x", "--x") and value == "cu":
         return ["-x", "hip"]
     if name in ("-std", "--std") and value.startswith("c++"):
