@@ -48,6 +48,19 @@ def test_a_project_is_left_out_of_a_cell_whose_torch_it_refuses(world, call, arg
     assert "picky is left out of" in call("build", "--project", picky, code=2)
 
 
+def test_a_project_is_left_out_of_a_cell_whose_triton_it_refuses(world, call):
+    for torch, triton in {"2.9.1": "3.5.1", "2.9.0": "3.4.0"}.items():
+        world.index.add("triton", triton)
+        requires = ["rocm[libraries]==7.2.4", f"triton=={triton}"]
+        world.index.add("torch", f"{torch}+rocm7.2.4", requires=requires)
+    bounds = {"newer": "Triton>=3.6", "older": "triton<3.5", "content": "triton>=3.5"}
+    projects = [project(world, name, f"install_requires=[{bound!r}]") for name, bound in bounds.items()]
+    assert call.json("lock", "--project", ",".join(projects))["left_out"] == {
+        f"{name} {CELL.name}": f"it requires {bounds[name]}, and the cell has triton 3.5.1"
+        for name in ("newer", "older")
+    }
+
+
 def test_the_torch_of_an_sdists_maker_and_a_guess_that_no_index_has_leave_nothing_out(world, lock):
     metadata = "Name: any\nRequires-Dist: torch==2.4.0\nRequires-Dist: only-on-windows\n"
     locked = lock(project=project(world, "any", "install_requires=work_out()", **{"PKG-INFO": metadata}))

@@ -70,3 +70,17 @@ def test_a_sibling_that_a_build_requires_is_not_taken_from_an_index(world, call,
     Index(world.root / "default-index").add("base", "99")
     world.configure("projects.apart", requires=["base"])
     assert "apart asks for base while it is built" in call("lock", "--project", "apart")
+
+
+@pytest.mark.parametrize(("dropped", "built"), [([], ("torchvision", "seer")), (["TorchVision"], ("seer",))])
+def test_a_packaged_project_is_built_and_never_taken_from_the_default_index(world, call, dropped, built):
+    Index(world.root / "default-index").add("torchvision", "99")
+    origin = write_project(world.root / "seer", requires=["torchvision"])
+    world.configure("projects.seer", distribution="seer", origin=origin, drop_requirements=dropped)
+    world.configure("projects.torchvision", origin=write_project(world.root / "torchvision"), pin="ref", ref="master")
+    world.configure("projects.torchvision", requires=[], smoke={"test_requires": [], "test_files": {}})
+    world.index.add("pytest", "8.0")
+    lock = Lock.read(world.home / call.json("lock", "--project", "seer")["path"])
+    (entry,) = lock.cells.values()
+    assert lock.projects_of(entry.cell) == built and not entry.problems
+    assert not any(pin.startswith("torchvision") for pin in lock.packages_of(entry.cell).pins)

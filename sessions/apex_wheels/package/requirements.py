@@ -1,7 +1,6 @@
 """What our wheel requires: all that the project says, and the very torch that it was built with."""
 
 from collections.abc import Collection, Sequence
-from fnmatch import fnmatchcase
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -23,8 +22,7 @@ def wheel_requirements(job: Job, declared: Sequence[str], *, is_pure: bool, uses
         if name == "torch":  # only the bare name says nothing that our pin does not
             return name not in pinned or str(requirement).lower() != name
         replaced = name in pinned and _applies(requirement, job.cell.python)
-        dropped = any(fnmatchcase(name, canonicalize_name(pattern)) for pattern in job.recipe.drop_requirements)
-        return not (replaced or dropped)
+        return not (replaced or job.recipe.drops(name))
 
     siblings = {canonicalize_name(recipe.distribution) for recipe in job.lock.recipes.values()}
     lines = [_by_name_if_ours(line, siblings) for line, requirement in requirements.items() if is_kept(requirement)]

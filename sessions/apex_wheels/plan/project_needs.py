@@ -1,9 +1,8 @@
-"""The packages that one project needs to be built, run and tested, and the torch that it accepts."""
+"""The packages that one project needs to be built, run and tested, and the torch and Triton that it accepts."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -12,10 +11,12 @@ from apex_wheels.plan.metadata import ProjectFiles
 from apex_wheels.plan.packages import applying, parse_requirement
 from apex_wheels.plan.runtime_requirements import RuntimeRequirements, runtime_requirements
 from apex_wheels.projects import project_named
+from apex_wheels.projects.pytorch.triton import TRITON
 from apex_wheels.records.lock import Patch
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import UsageError
 
+_OF_THE_CELL = ("torch", TRITON)  # torch pins its Triton, so a project can only take or leave both
 _CHANGES_METADATA = re.compile(rb"(?m)^\+\+\+ .*/(setup\.py|setup\.cfg|pyproject\.toml|[^/\n]*\.txt)\s")
 
 
@@ -31,12 +32,14 @@ class ProjectNeeds:
 
     certain: tuple[str, ...]
     likely: tuple[str, ...]  # a lock does without these if it must
-    torch: tuple[Requirement, ...]
+    bounds: tuple[Requirement, ...]  # on the packages that the cell decides
 
-    def objection_to(self, torch: str, python: str) -> str | None:
-        for line in applying(self.torch, python):
-            if not parse_requirement(line).specifier.contains(torch, prereleases=True):
-                return f"it requires {line}, and the cell has torch {torch}"
+    def objection_to(self, versions: Mapping[str, str], python: str) -> str | None:
+        """`versions` are the cell's, by package."""
+        for bound in map(parse_requirement, applying(self.bounds, python)):
+            name = canonicalize_name(bound.name)
+            if name in versions and not bound.specifier.contains(versions[name], prereleases=True):
+                return f"it requires {bound}, and the cell has {name} {versions[name]}"
         return None
 
 
@@ -58,17 +61,17 @@ def needs_of(
             f"{project} asks for {', '.join(of_the_run)} while it is built, but a build cannot use our wheels.",
             f"If it builds without, take that out of `requires` under [projects.{project}].",
         )
-    dropped = [re.sub(r"[-_.]+", "-", pattern).lower() for pattern in recipe.drop_requirements]
-    to_run = _without(map(str, stated.lines), [*ours, *dropped])
+    kept = [each for each in stated.lines if not recipe.drops(each.name)]
+    to_run = _without(map(_without_bounds, kept), ours)
     of_the_recipe = (*recipe.smoke.requirements, *recipe.add_requirements)
     to_build_and_test = (*recipe.requires, *answer.to_build, *_without(of_the_recipe, ours))
-    torch = [each for each in stated.lines if canonicalize_name(each.name) == "torch"]
+    bounds = tuple(each for each in kept if canonicalize_name(each.name) in _OF_THE_CELL)
     if stated.certain:
-        return ProjectNeeds((*to_build_and_test, *to_run), (), tuple(torch))
+        return ProjectNeeds((*to_build_and_test, *to_run), (), bounds)
     if _change_metadata(patches):  # an sdist's record is older than they are
         return ProjectNeeds(to_build_and_test, to_run, ())
     # Many a setup.py requires exactly the torch that it runs with, and an sdist records its maker's.
-    return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in torch if "==" not in str(each.specifier)))
+    return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in bounds if "==" not in str(each.specifier)))
 
 
 def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles, patches: Sequence[Patch]) -> bool:
@@ -81,10 +84,16 @@ def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles, patches: Se
     return not runtime_requirements(files, recipe.distribution, project_named(project).requirements_file).certain
 
 
+def _without_bounds(requirement: Requirement) -> str:
+    """A bound on what the cell decides must not make the whole cell take another torch."""
+    if canonicalize_name(requirement.name) not in _OF_THE_CELL or requirement.url:
+        return str(requirement)
+    return f"{requirement.name}; {requirement.marker}" if requirement.marker else requirement.name
+
+
 def _change_metadata(patches: Sequence[Patch]) -> bool:
     return any(_CHANGES_METADATA.search(patch.data) for patch in patches)
 
 
-def _without(lines: Iterable[str], patterns: Sequence[str]) -> tuple[str, ...]:
-    names = {line: canonicalize_name(parse_requirement(line).name) for line in lines}
-    return tuple(line for line, name in names.items() if not any(fnmatchcase(name, each) for each in patterns))
+def _without(lines: Iterable[str], names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(line for line in lines if canonicalize_name(parse_requirement(line).name) not in names)

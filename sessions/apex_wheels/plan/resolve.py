@@ -16,6 +16,7 @@ from apex_wheels.plan.project_needs import BackendAnswer, ProjectNeeds
 from apex_wheels.plan.run_sources import RunSources
 from apex_wheels.plan.this_tool import this_tool
 from apex_wheels.plan.torch_sources import BeingPublished, LockRequest, lock_packages, locked_source
+from apex_wheels.plan.torch_sources.installing import versions_in
 from apex_wheels.projects import torch_builder
 from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock, LockedCell, Packages, Problem, Sources
@@ -148,8 +149,9 @@ class Resolver:
                 raise
             plan.packages = _lock_one_by_one(plan, request)
         if torch := locked_source(plan.packages).version:
+            pinned = {name: str(version) for name, version in versions_in(plan.packages, plan.cell.python).items()}
             for project, needs in plan.needs.items():
-                if reason := needs.objection_to(torch, plan.cell.python):
+                if reason := needs.objection_to(pinned | {"torch": torch}, plan.cell.python):
                     plan.left_out[project] = reason
 
     def _read_needs(self, plan: _CellPlan) -> list[str]:

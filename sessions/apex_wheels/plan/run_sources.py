@@ -100,7 +100,7 @@ class RunSources:
         """Add the siblings that each project needs, and what its build backend has asked for."""
         needs, backend_requires = {}, {}
         for project in projects:
-            names = siblings.names_asked_for(project, self._config, self._files(project, sources), self._projects)
+            names = siblings.names_asked_for(project, self._config.projects[project], self._files(project, sources))
             self._names_asked_for |= names
             needs[project] = siblings.answering_to(names, self._projects, self._config.projects)
             answer = self._answers.get((key, project))

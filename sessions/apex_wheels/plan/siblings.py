@@ -9,19 +9,19 @@ from apex_wheels.plan.config import Config
 from apex_wheels.plan.metadata import ProjectFiles
 from apex_wheels.plan.packages import parse_requirement
 from apex_wheels.plan.runtime_requirements import runtime_requirements
+from apex_wheels.plan.torch_sources import configured_source
 from apex_wheels.projects import PROJECTS, project_named
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import ApexWheelsError
 
 
-def names_asked_for(project: str, config: Config, files: ProjectFiles, run: Collection[str]) -> set[str]:
-    """All that it needs to be built, run and tested, but torch. Its files are read only if it may have a sibling."""
-    recipe = config.projects[project]
-    names = [*recipe.needs, *(parse_requirement(line).name for line in (*recipe.requires, *recipe.smoke.requirements))]
-    if {*run, *config.matrix.projects, *_own_recipes(config)} != {project}:
-        with contextlib.suppress(ApexWheelsError):  # locking its packages meets that again, and records it
-            stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
-            names += [each.name for each in stated.lines if "extra" not in str(each.marker)]
+def names_asked_for(project: str, recipe: Recipe, files: ProjectFiles) -> set[str]:
+    """All that it needs to be built, run and tested, but torch."""
+    lines = [*recipe.requires, *recipe.smoke.requirements, *recipe.add_requirements]
+    names = [*recipe.needs, *(parse_requirement(line).name for line in lines)]
+    with contextlib.suppress(ApexWheelsError):  # locking its packages meets that again, and records it
+        stated = runtime_requirements(files, recipe.distribution, project_named(project).requirements_file)
+        names += [each.name for each in stated.lines if not ("extra" in str(each.marker) or recipe.drops(each.name))]
     return {str(canonicalize_name(name)) for name in names} - {"torch"}
 
 
@@ -37,15 +37,17 @@ def missing_from(
     wanted = set(asked_for) - present
     if not wanted:
         return []
-    named = [*_own_recipes(config), *(name for project in run for name in config.projects[project].needs)]
+    named = [*_recipes_to_build(config), *(name for project in run for name in config.projects[project].needs)]
     listed = {name_at(word.strip()).partition("==")[0].strip(): word for word in (*named, *config.matrix.projects)}
     words = {canonicalize_name(name): word for name, word in listed.items()}
     return [word for name, word in words.items() if not _spellings(name, config.projects).isdisjoint(wanted)]
 
 
-def _own_recipes(config: Config) -> list[str]:
-    """The recipes of the user's settings. A packaged one, which may take hours, counts only when it is listed."""
-    return [name for name in config.projects if name not in {project.name for project in PROJECTS}]
+def _recipes_to_build(config: Config) -> list[str]:
+    """The default index's torchvision, say, is for another torch. One that is installed beside the torch is not."""
+    packaged = {project.name for project in PROJECTS}
+    installs = configured_source(config).installs_pins
+    return [name for name in config.projects if installs or name not in packaged]
 
 
 def _spellings(project: str, recipes: Mapping[str, Recipe]) -> set[str]:

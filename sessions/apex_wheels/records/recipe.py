@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+from packaging.utils import canonicalize_name
 from pydantic import Field, StringConstraints, model_validator
 
 from apex_wheels.projects import project_named
@@ -85,6 +87,11 @@ class Recipe(Model):
     @property
     def origins(self) -> list[str]:
         return [url for key, url in self if key.endswith("origin") and url]
+
+    def drops(self, package: str) -> bool:
+        """Whether the wheel does without a package that the project requires. It never does without torch."""
+        name = canonicalize_name(package)
+        return name != "torch" and any(fnmatchcase(name, canonicalize_name(each)) for each in self.drop_requirements)
 
     def folder_in(self, tree: Path) -> Path:
         return tree / (self.subdirectory or "")
