@@ -1,6 +1,8 @@
 import pytest
 from junitparser import JUnitXml
 
+from apex_wheels.records.smoke_spec import SmokeSpec
+from apex_wheels.records.verdicts import Verdicts
 from tests.support.smoke_cell import NORM_ONLY, smoke_cell
 
 FILE = "tests/L0/run_a/test_a.py"
@@ -48,7 +50,7 @@ def test_the_sources_tests_run_and_every_skip_has_its_reason(tmp_path):
         ({FILE: "def test(): assert False"}, "check failed", "1 failed"),
         (HIDES_THE_WHEEL, "check failed", "which is not the wheel's"),
         ({FILE: case("def test(self): self.skipTest('no')")}, "no checks", "ran no test"),
-        ({"../test_outside.py": ""}, "no checks", "points out of the archive"),
+        ({"../test_outside.py": ""}, "no checks", "leads out of the archive"),
         (None, "no checks", "tests.tar.gz"),
     ],
 )
@@ -75,3 +77,23 @@ def test_the_usual_level_does_not_clear_a_deep_failure(tmp_path):
     assert cell.run(level="deep").outcome == "failed"
     again = cell.run()
     assert (again.outcome, again.level) == ("failed", "deep")
+
+
+@pytest.mark.parametrize(
+    "skipping",
+    [
+        {"deep_skips": {"*::test_wrong*1]": "it fails"}},
+        {"test_files": {FILE: {"skip": ["Wrong"]}}},
+        {"test_files": {FILE: {"skip": ["wrong"]}}, "test_env": {"PYTEST_ADDOPTS": "-p xdist.plugin -n 1"}},
+    ],
+)
+def test_skipping_a_test_that_failed_does_not_lift_the_failure(tmp_path, skipping):
+    listed = {"test_files": {FILE: {}}} if "test_files" in skipping else {}
+    cell = smoke_cell(tmp_path, spec=NORM_ONLY | listed)
+    wrong = "@pytest.mark.parametrize('n', range(300))\ndef test_wrong(n): assert n != 1"
+    cell.pack_tests({FILE: f"import pytest\n{wrong}\ndef test_right(): pass"})
+    assert cell.run(level="deep").outcome == "failed"
+    recipe = cell.manifest.recipe.changed(smoke=SmokeSpec(**NORM_ONLY | skipping))
+    cell.manifest = cell.manifest.changed(lock=cell.manifest.lock.changed(recipes={"apex": recipe}))
+    assert cell.run(level="deep").outcome == "passed"
+    assert Verdicts(cell.folder).any_failure_stands()

@@ -138,3 +138,9 @@ def test_limits_that_leave_nothing_to_check_pass_no_wheel(tmp_path):
 def test_a_fused_op_that_no_longer_fuses_fails(tmp_path):
     record = smoke_cell(tmp_path, fault="one launch for each tensor").run()
     assert "cuComputeGradInput was launched 8 times" in record.reason
+
+
+def test_a_recipes_check_covers_the_ops_that_it_calls(tmp_path):
+    checks = {"one op": "import amp_C, fused_layer_norm_cuda\nassert amp_C.answer() == 42"}
+    record = smoke_cell(tmp_path, spec={"checks": checks}).run()
+    assert record.ops == {"amp_C": "checked", "fused_layer_norm_cuda": "only loaded"}

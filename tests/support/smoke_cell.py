@@ -65,7 +65,18 @@ def smoke_cell(root, *, fault="", spec=NORM_ONLY, gpus=("gfx942:sramecc+:xnack-"
     """`on_import` runs when apex is imported; `files` adds to the wheel, or with None takes from it."""
     venv.create(root / "env", symlinks=True)
     site = next((root / "env").glob("lib/python*/site-packages"))
-    for name in ("numpy*", "pytest", "_pytest", "pluggy*", "iniconfig", "packaging", "pygments", "py.py"):
+    for name in (
+        "numpy*",
+        "pytest",
+        "_pytest",
+        "pluggy*",
+        "iniconfig",
+        "packaging",
+        "pygments",
+        "py.py",
+        "xdist",
+        "execnet",
+    ):
         for part in Path(numpy.__file__).parent.parent.glob(name):
             (site / part.name).symlink_to(part)
     (site / "torch.py").write_bytes((FILES / "numpy_torch.py").read_bytes())

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
@@ -34,15 +34,15 @@ def error_xml(group: str, name: str, message: str) -> bytes:
     return _document(TestSuite(group), [_error(name, group, message)])
 
 
-def unpassed_tests(report: Path, file: str, outcome: CheckOutcome, waivers: Iterable[str]) -> tuple[str, ...]:
-    """Digests of the tests that failed, or that a pass skipped. `waivers` are the reasons for the user's own skips."""
+def unpassed_tests(report: Path, file: str, outcome: CheckOutcome, own_reasons: Collection[str]) -> tuple[str, ...]:
+    """Digests of the tests that failed, or that a pass skipped. `own_reasons` are those of the recipe's skips."""
     by_function: dict[str, list[TestCase]] = defaultdict(list)
     for suite in JUnitXml.fromfile(str(report)):
         for case in suite:
             by_function[_title(case).partition("[")[0]].append(case)
-    titles, waived = [], set(waivers)
+    titles = []
     for function, cases in by_function.items():
-        titles += _failed(function, cases) if outcome == "failed" else _skipped(function, cases, waived)
+        titles += _failed(function, cases) if outcome == "failed" else _skipped(function, cases, own_reasons)
     return tuple(sorted({check_digest(f"{file}: {title}") for title in titles}))
 
 
@@ -51,11 +51,13 @@ def _failed(function: str, cases: list[TestCase]) -> list[str]:
     return [function, *failed] if failed else []
 
 
-def _skipped(function: str, cases: list[TestCase], waived: Collection[str]) -> list[str]:
-    skipped = [_title(case) for case in cases if case.is_skipped and case.result[0].message not in waived]
+def _skipped(function: str, cases: list[TestCase], own_reasons: Collection[str]) -> list[str]:
+    skipped = [case for case in cases if case.is_skipped]
     if len(skipped) == len(cases):
         return [function]
-    return skipped if len(skipped) <= _MOST_SKIPPED else []
+    if len(skipped) > _MOST_SKIPPED:
+        skipped = [case for case in skipped if case.result[0].message in own_reasons]
+    return [_title(case) for case in skipped]
 
 
 def _title(case: TestCase) -> str:

@@ -3,13 +3,11 @@
 import base64
 import logging
 import re
-import tarfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from junitparser import JUnitXml, JUnitXmlError
 
@@ -20,7 +18,8 @@ from apex_wheels.smoke.environment import only_gpu, with_compilers
 from apex_wheels.smoke.junit import error_xml, unpassed_tests
 from apex_wheels.smoke.probe import Probe
 from apex_wheels.smoke.standalone.own_tests import NO_PYTEST_EXIT_CODE
-from apex_wheels.system import process
+from apex_wheels.smoke.standalone.plugin import NAMED_IN_SKIP
+from apex_wheels.system import archives, process
 from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import write_atomic
 
@@ -58,8 +57,8 @@ def run_own_tests(manifest: Manifest, folder: Path, probe: Probe, level: Level) 
     lists_files_of_source = any(not file.beside_settings for file in spec.active_files.values())
     if lists_files_of_source or level == "deep":
         try:
-            _unpack(folder / TESTS_ARCHIVE, source_tree)
-        except (OSError, EOFError, tarfile.TarError) as error:
+            archives.unpack(folder / TESTS_ARCHIVE, source_tree, MAX_UNPACKED_BYTES, MAX_ENTRIES)
+        except (OSError, archives.BadArchive) as error:
             if lists_files_of_source or manifest.recipe.tests or not spec.active_files:
                 found.fail("no checks", f"The test cannot unpack {TESTS_ARCHIVE}, which the build writes: {error}")
                 return
@@ -70,7 +69,7 @@ def run_own_tests(manifest: Manifest, folder: Path, probe: Probe, level: Level) 
         tree = _write_out(options.contents, probe.scratch / "team") if options.beside_settings else source_tree
         found.checks.append(_check_file(_TestFile(tree, name, options, listed_env), folder, probe))
     # Where the recipe lists files, the list is all that runs: PyTorch's whole suite takes days.
-    if level == "deep" and not lists_files_of_source and source_tree.exists():
+    if level == "deep" and not lists_files_of_source and (folder / TESTS_ARCHIVE).exists():
         _run_every_file(manifest, source_tree, {**env, **spec.deep_env}, folder, probe)
 
 
@@ -109,7 +108,8 @@ def _check_file(file: _TestFile, folder: Path, probe: Probe) -> Check:
     log = folder / "logs" / f"test-{slug}.log"
     started = time.monotonic()
     outcome, detail = _run_file(file, probe, report, log)
-    unpassed = unpassed_tests(report, file.name, outcome, file.skips.values()) if report.exists() else ()
+    own_reasons = {NAMED_IN_SKIP, *file.skips.values()}
+    unpassed = unpassed_tests(report, file.name, outcome, own_reasons) if report.exists() else ()
     if not report.exists():  # or CI would show nothing for this file
         write_atomic(report, error_xml(file.name, EVERY_TEST, detail))
     seconds = round(time.monotonic() - started, 1)
@@ -161,10 +161,13 @@ def _run_file(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[C
 
 
 def _start_pytest(file: _TestFile, probe: Probe, report: Path, log: Path) -> process.Finished:
-    options = ["-v", f"--junitxml={report}"]
-    if file.options.skip:
-        options += ["-k", " and ".join(f"not {word}" for word in file.options.skip)]
-    request: dict[str, Any] = {"tree": str(file.tree), "path": file.name, "skips": file.skips, "options": options}
+    request = {
+        "tree": str(file.tree),
+        "path": file.name,
+        "skips": file.skips,
+        "skip_words": file.options.skip,
+        "options": ["-v", f"--junitxml={report}"],
+    }
     return probe.start("own_tests", request, file.env, log, file.options.timeout_seconds)
 
 
@@ -172,21 +175,3 @@ def _write_out(contents: Mapping[str, str], tree: Path) -> Path:
     for name, encoded in contents.items():
         write_atomic(tree / name, base64.b64decode(encoded))
     return tree
-
-
-def _unpack(archive: Path, tree: Path) -> None:
-    """Only plain files, since the archive comes from another machine. tarfile's own filters need Python 3.11.4."""
-    with tarfile.open(archive) as tar:
-        tree.mkdir()
-        total = 0
-        for count, member in enumerate(tar, 1):
-            total += member.size
-            if total > MAX_UNPACKED_BYTES or count > MAX_ENTRIES:
-                raise tarfile.TarError(f"it is past the limit of {MAX_UNPACKED_BYTES:,} bytes or {MAX_ENTRIES:,} files")
-            path = tree / member.name
-            if not path.resolve().is_relative_to(tree.resolve()):
-                raise tarfile.TarError(f"{member.name!r} points out of the archive")
-            content = tar.extractfile(member) if member.isfile() else None
-            if content:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content.read())

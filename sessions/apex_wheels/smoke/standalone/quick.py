@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def run(request: dict[str, Any], report: Report) -> None:
         set_up(f"{module} imports", partial(_imports, module))
     for name, code in spec["checks"].items():
         if code:  # an empty one turns a packaged check off
-            report.check("recipe", name, partial(recipe_checks.execute, name, code, device))
+            _run_recipe_check(name, code, request["prebuilt"], report)
     if request["project_checks"]:
         from .project import Session
 
@@ -40,6 +41,26 @@ def run(request: dict[str, Any], report: Report) -> None:
     set_up("every module came from the wheel", installed.no_strangers)
     if not installed.jit_only:
         set_up("nothing was compiled", installed.nothing_compiled)
+
+
+def _run_recipe_check(name: str, code: str, ops: list[str], report: Report) -> None:
+    """A check that passes has checked each op whose functions it called."""
+    called_modules = set()
+
+    def note_call(_frame: object, event: str, function: object) -> None:
+        if event == "c_call":
+            called_modules.add(getattr(function, "__module__", None))
+
+    def test() -> str:
+        sys.setprofile(note_call)
+        try:
+            return recipe_checks.execute(name, code, report.device)
+        finally:
+            sys.setprofile(None)
+
+    if report.check("recipe", name, test):
+        for op in {str(module).rpartition(".")[2] for module in called_modules}.intersection(ops):
+            report.say("op", name=op, state="checked")
 
 
 def _torch_is(wanted: str | None, report: Report) -> str:
