@@ -73,14 +73,14 @@ class TestBucket(StoreSuite, PublishSuite, UpkeepSuite):
 
 def publish_rounds(home, root, number, rounds, barrier):
     destination, config = Destination("dev", Channel(), root, None), load_config(home)
-    request = upload.Request(config)
+    policy = gate.Policy(config)
     with destination.open() as store:
         for turn in range(rounds):
             make_result(home / "dist", version=f"1.{turn}+publisher.{number}")
-            judged = gate.judge(Workspace(home, home, home), Selection(), gate.Policy(config), None)
+            judged = gate.judge(Workspace(home, home, home), Selection(), policy, None)
             barrier.wait(300)
             try:
-                upload.carry_out(destination, store, upload.plan(store, judged, request), request)
+                upload.carry_out(destination, store, upload.plan(store, judged, policy), policy)
             except BaseException:
                 barrier.abort()
                 raise

@@ -61,14 +61,14 @@ def _of_night(model: gate.Candidate, night: int) -> gate.Candidate:
 def fill(site: BucketSite | FolderSite, scratch: Path, wheels: int, cells: Sequence[Cell] = (ONE_CELL,)) -> None:
     """Really publishes so many wheels, records and all. Each round of the cells is a night with a new torch."""
     config = load_config(scratch)
-    destination, request = Destination("dev", Channel(), site.to.rstrip("/"), None), upload.Request(config)
+    destination, policy = Destination("dev", Channel(), site.to.rstrip("/"), None), gate.Policy(config)
     home = Path(tempfile.mkdtemp(dir=scratch))
     for cell in cells:
         make_result(home / "dist", *cell, version=new_version())
-    models = gate.judge(Workspace(home, home, home), Selection(), gate.Policy(config), None).candidates
+    models = gate.judge(Workspace(home, home, home), Selection(), policy, None).candidates
     candidates = [_of_night(models[number % len(cells)], number // len(cells)) for number in range(wheels)]
     with destination.open() as store:
-        upload.carry_out(destination, store, upload.plan(store, gate.Judged(candidates, [], {}), request), request)
+        upload.carry_out(destination, store, upload.plan(store, gate.Judged(candidates, [], {}), policy), policy)
     shutil.rmtree(home)
     assert len(site.json_files()) == wheels
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from apex_wheels.system import web
 from apex_wheels.system.errors import UpstreamError
 from apex_wheels.system.process import check_interrupted
-from apex_wheels.system.web import local_path
 
 _CHUNK = 2**20
 
@@ -16,7 +16,7 @@ class NotServed(UpstreamError):
 
     def __init__(self, url: str, status: int, redirected: bool = False) -> None:
         super().__init__(f"{url} answers {status}" if not url.startswith("file:") else f"{url} does not exist")
-        self.absent = status in (403, 404, 410)  # S3 says 403 for a key that it does not have
+        self.absent = status in web.ABSENT
         self.closed = status in (401, 403) and not redirected
 
 
@@ -31,7 +31,7 @@ class Reply:
 @contextlib.contextmanager
 def opened(url: str, timeout: int, *, anonymous: bool = True, first_byte: bool = False) -> Iterator[Reply]:
     """Nothing is downloaded until `chunks` is read."""
-    if local := local_path(url):
+    if local := web.local_path(url):
         path = local / "index.html" if url.endswith("/") else local
         if not path.is_file():
             raise NotServed(url, 404)
@@ -39,23 +39,15 @@ def opened(url: str, timeout: int, *, anonymous: bool = True, first_byte: bool =
             chunks = _interruptible(iter(lambda: stream.read(_CHUNK), b""))
             yield Reply(chunks, path.suffix == ".html", True, path.stat().st_size)
         return
-    import requests  # slow to import, and a folder needs none of it
-
     headers = {"Accept": "text/html, */*"}
     if first_byte:
         headers |= {"Range": "bytes=0-0", "Accept-Encoding": "identity"}
     auth = (lambda request: request) if anonymous else None  # without one, requests looks in ~/.netrc
-    try:
-        with requests.get(url, headers=headers, auth=auth, stream=True, timeout=timeout) as reply:
-            if reply.status_code not in (200, 206):
-                raise NotServed(url, reply.status_code, bool(reply.history))
-            is_html = "html" in reply.headers.get("Content-Type", "")
-            is_part = reply.status_code == 206
-            size = reply.headers.get("Content-Range" if is_part else "Content-Length", "").rpartition("/")[2]
-            chunks = _interruptible(reply.iter_content(_CHUNK))
-            yield Reply(chunks, is_html, is_part, int(size) if size.isdigit() else None)
-    except requests.RequestException as error:
-        raise UpstreamError(f"Cannot read {url}: {error}", "Check the address and the network.") from None
+    with web.get(url, "Check the address and the network.", headers=headers, auth=auth, timeout=timeout) as reply:
+        if reply.status_code not in (200, 206):
+            raise NotServed(url, reply.status_code, bool(reply.history))
+        is_html = "html" in reply.headers.get("Content-Type", "")
+        yield Reply(web.blocks(reply), is_html, reply.status_code == 206, web.whole_size(reply))
 
 
 def probe(url: str, timeout: int) -> Reply:

@@ -29,10 +29,14 @@ from apex_wheels.system.workspace import Workspace
 
 @dataclass(frozen=True)
 class Policy:
+    """How one `publish` goes about its work."""
+
     config: Config
     staging: bool = False
     allow_untested: bool = False
     pinned_only: bool = False
+    copy_torch: bool = False
+    replay: bool = False  # the command was given a lock
 
 
 @dataclass(frozen=True)

@@ -76,22 +76,27 @@ def publish_results(
     require_trusted(destination, os.environ)
     provenance = Attestation.read(attestation) if attestation else None
     lock = setup.replayed_lock()
-    policy = gate.Policy(setup.config, staging, allow_untested, pinned_only=destination.protected)
+    policy = gate.Policy(
+        setup.config,
+        staging=staging,
+        allow_untested=allow_untested,
+        pinned_only=destination.protected,
+        copy_torch=with_torch or destination.keeps_torch,
+        replay=lock is not None,
+    )
     judged = gate.judge(setup.workspace, selection, policy, lock)
     report = Publication(destination.channel, destination.root, staging, dry, refused=list(judged.refusals))
     if not judged.candidates and not judged.failures:
         return report
 
-    copy_torch = with_torch or destination.keeps_torch
-    request = upload.Request(setup.config, staging, copy_torch, replay=lock is not None)
     with destination.open() as store:
-        plans = upload.plan(store, judged, request)
+        plans = upload.plan(store, judged, policy)
         base_url = destination.base_url(store)
         if provenance:
             provenance.attach(plans)
         _note_planned_changes(report, store, plans, base_url)
         if not dry:
-            upload.carry_out(destination, store, plans, request)
+            upload.carry_out(destination, store, plans, policy)
             upload.pass_on_failures(judged, plans)
     for plan in plans:
         report.published += _describe_wheels(plan, base_url)

@@ -3,16 +3,15 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from apex_wheels.plan.config import Config
 from apex_wheels.publish import writing
 from apex_wheels.publish.admission import Admission
 from apex_wheels.publish.copy_claims import claimed
 from apex_wheels.publish.destination import Destination
 from apex_wheels.publish.fact_log import Change
 from apex_wheels.publish.front_page import write_front_page
-from apex_wheels.publish.gate import Judged, name_is_taken
+from apex_wheels.publish.gate import Judged, Policy, name_is_taken
 from apex_wheels.publish.index import FamilyIndex
 from apex_wheels.publish.index_plan import IndexPlan, WheelPlan, plan_index
 from apex_wheels.publish.inventory import take_inventory
@@ -27,30 +26,22 @@ from apex_wheels.system.errors import UpstreamError
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Request:
-    config: Config | None = None
-    staging: bool = False
-    copy_torch: bool = False
-    replay: bool = False  # the command was given a lock
-
-
-def plan(store: Store, judged: Judged, request: Request) -> list[IndexPlan]:
+def plan(store: Store, judged: Judged, policy: Policy) -> list[IndexPlan]:
     """One plan for each family that has a wheel or a failure to publish. This only reads."""
-    torch_files = TorchFiles(store, request.config)
+    torch_files = TorchFiles(store, policy.config)
 
     def plan_family(family: str) -> IndexPlan:
-        index = FamilyIndex(store, family, request.staging)
+        index = FamilyIndex(store, family, policy.staging)
         candidates = [candidate for candidate in judged.candidates if candidate.manifest.gfx == family]
         inventory = take_inventory(index, {candidate.entry.project for candidate in candidates}, torch_files)
-        admission = Admission(inventory, index.counterpart.catalog(), judged.failures.get(family, ()), request.replay)
-        return plan_index(admission, candidates, request.copy_torch)
+        admission = Admission(inventory, index.counterpart.catalog(), judged.failures.get(family, ()), policy.replay)
+        return plan_index(admission, candidates, policy.copy_torch)
 
     families = {candidate.manifest.gfx for candidate in judged.candidates} | set(judged.failures)
     return parallel(plan_family, sorted(families))
 
 
-def carry_out(destination: Destination, store: Store, plans: Sequence[IndexPlan], request: Request) -> None:
+def carry_out(destination: Destination, store: Store, plans: Sequence[IndexPlan], policy: Policy) -> None:
     """Updates the plans with what really happened, since another publisher may get in the way."""
     plans = [plan for plan in plans if plan.wheels or plan.admission.failures]
     if not plans:
@@ -65,7 +56,7 @@ def carry_out(destination: Destination, store: Store, plans: Sequence[IndexPlan]
     wheels = [wheel for plan in plans for wheel in plan.wheels]
     copies = {key for wheel in wheels for key in wheel.copies_to_claim}
     with claimed(store, copies, deleting=False):
-        torch_files = TorchFiles(store, request.config)  # a prune may have run between the plan and the claim
+        torch_files = TorchFiles(store, policy.config)  # a prune may have run between the plan and the claim
         for plan in plans:  # in turn, since families share files
             _copy_torch(plan, torch_files)
         parallel(_upload_files, plans)

@@ -134,13 +134,12 @@ class SimpleIndex:
                 return FileFacts(path.stat().st_size, datetime.fromtimestamp(path.stat().st_mtime, UTC))
         # Not HEAD, which the signed address behind a redirect may refuse.
         with self._get(file.url, Range="bytes=0-0") as response:
-            headers, in_ranges = response.headers, response.status_code == 206
-            size = headers.get("Content-Range" if in_ranges else "Content-Length", "").rpartition("/")[2]
-            stamp = email.utils.parsedate_tz(headers.get("Last-Modified"))
+            size, in_ranges = web.whole_size(response), response.status_code == 206
+            stamp = email.utils.parsedate_tz(response.headers.get("Last-Modified"))
             if in_ranges:
                 _ = response.content  # read to the end, so that the connection serves the next request
         uploaded = datetime.fromtimestamp(email.utils.mktime_tz(stamp), UTC) if stamp else None
-        return FileFacts(int(size), uploaded, in_ranges) if size.isdigit() else FileFacts(None, uploaded)
+        return FileFacts(size, uploaded, in_ranges and size is not None)
 
     def _metadata_by_ranges(self, file: IndexFile) -> bytes | None:
         """zipfile would read the whole list of members, a megabyte for torch. METADATA is near the end of it."""

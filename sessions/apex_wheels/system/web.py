@@ -46,6 +46,13 @@ def blocks(response: "Response") -> Iterator[bytes]:
         yield block
 
 
+def whole_size(response: "Response") -> int | None:
+    """The size of the whole file, even if the response holds only a part. None if the server does not say."""
+    header = "Content-Range" if response.status_code == 206 else "Content-Length"
+    size = response.headers.get(header, "").rpartition("/")[2]
+    return int(size) if size.isdigit() else None
+
+
 def retrying_session() -> "Session":
     """A session that asks a busy server again, but not one that is silent or cannot be reached."""
     import requests
