@@ -172,6 +172,16 @@ def mixed_types():
 
 
 @program
+def mixed_types__one_layer_cast_after_a_step():
+    ours, theirs = twins(*(random(8, dtype=torch.float16) for _ in range(3)))
+    pairs = list(zip(adams(ours, theirs, capturable=False), (ours, theirs), strict=True))
+    train(pairs)
+    ours[1].grad, ours[1].data = None, ours[1].data.bfloat16()
+    train(pairs)
+    same(ours, theirs, 0.05)
+
+
+@program
 def mixed_types__called_directly():
     flag, tensors = torch.zeros(1, dtype=torch.int32, device=DEVICE), [half(8), half(2), random(4), half(6)]
     total, each = amp_C.multi_tensor_l2norm(2048, flag, [tensors], True)
@@ -276,6 +286,24 @@ def sgd_types__cast_after_a_step():
         except RuntimeError as error:
             raise SkipTest(f"refused: {error}") from None
         same([model.weight], [torch.full((1, 4), -steps, device=DEVICE)])
+
+
+@program
+def sgd_types__one_layer_cast_after_a_step():
+    model = torch.nn.ModuleList(torch.nn.Linear(4, 1, bias=False, device=DEVICE) for _ in range(3))
+    for layer in model:
+        torch.nn.init.zeros_(layer.weight)
+    optimizer = fused("FusedSGD", list(model.parameters()), lr=1.0, momentum=0.0, weight_decay=0.0)
+    for dtype in (torch.float32, torch.bfloat16):
+        model[1].to(dtype)
+        optimizer.load_state_dict(optimizer.state_dict())
+        for layer in model:
+            layer.weight.grad = torch.ones_like(layer.weight)
+        try:
+            optimizer.step()
+        except RuntimeError as error:
+            raise SkipTest(f"refused: {error}") from None
+    same(list(model.parameters()), [torch.full((1, 4), -2, device=DEVICE)] * 3)
 
 
 @program

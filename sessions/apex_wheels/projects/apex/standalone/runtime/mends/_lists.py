@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import TOO_MANY, Function, Tensor, mends, replace
-from ._optimizers import for_parameters, identities
+from ._optimizers import for_parameters, identities, when_cast
 
 Lists = Sequence[Sequence[Tensor]]
 
@@ -28,7 +28,7 @@ class _InOrder(NamedTuple):
     state: bytes  # its identities
     pick: Function | None  # takes from a list the few tensors whose shape allows more than one layout
     contiguous: list[bool]  # what they should say, first the gradients and then the parameters
-    watchers: list[Any]  # forget this entry when a tensor dies, for another may then take its identity
+    watchers: list[Any]  # forget this entry when a parameter is cast, or a state tensor dies and frees its identity
 
 
 _dtype = operator.attrgetter("dtype")
@@ -80,7 +80,7 @@ def _gate(key: tuple[str, str], upstream: Function, *, has_state: bool = False) 
         if not _is_usual(lists):
             return _careful[key](chunk_size, flag, lists, *more)
         if has_state and len(lists) > _STATE:
-            _remember(lists[_STATE])
+            _remember(lists[1], lists[_STATE])
         return upstream(chunk_size, flag, lists, *more)
 
     gate.past_the_gate = upstream  # type: ignore[attr-defined]
@@ -116,7 +116,7 @@ def _is_usual(lists: Lists) -> bool:
     return len(lists) == 1 or len({tuple(map(torch.Tensor.is_contiguous, tensors)) for tensors in lists}) == 1
 
 
-def _remember(state: Sequence[Tensor]) -> None:
+def _remember(parameters: Sequence[Tensor], state: Sequence[Tensor]) -> None:
     key = id(state[0])
 
     def forget(_: Any, entries: dict[int, _InOrder] = _in_order) -> None:
@@ -126,7 +126,8 @@ def _remember(state: Sequence[Tensor]) -> None:
     watched *= 2 if len(watched) == 1 else 1  # or itemgetter would give no tuple
     pick = operator.itemgetter(*watched) if watched else None
     contiguous = [state[index].is_contiguous() for index in watched]
-    _in_order[key] = _InOrder(identities(state), pick, contiguous * 2, [weakref.ref(each, forget) for each in state])
+    watchers = [weakref.ref(each, forget) for each in state] + when_cast(parameters, forget)
+    _in_order[key] = _InOrder(identities(state), pick, contiguous * 2, watchers)
 
 
 def _has_two_layouts(shape: Any) -> bool:

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import operator
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,17 +24,28 @@ def identities(tensors: Sequence[Tensor]) -> bytes:
     return ctypes.string_at(id(items) + _FIRST_ITEM, len(items) * _ITEM_SIZE)
 
 
+def when_cast(parameters: Iterable[Tensor], forget: Function) -> list[Any]:
+    """Watchers that call `forget` once a parameter is cast. That keeps its identity, but frees its memory."""
+    return [weakref.ref(each.untyped_storage(), forget) for each in parameters if each.layout == torch.strided]
+
+
 def for_parameters(optimizer: Any, question: Function) -> Any:
-    """`question(the parameters of each group)`. It is asked again when they are others, or the model was cast."""
+    """`question(the parameters of each group)`. It is asked again when they are others, or one was cast."""
     groups = list(map(_parameters_of, optimizer.param_groups))
-    # A cast keeps each parameter's identity, and shows in the first and the last.
+    # A cast of the whole model shows in the first and the last, even while a snapshot holds their old memory.
     key = [(identities(each), each[0].dtype, each[-1].dtype, each[0].stride()) if each else None for each in groups]
     answers = vars(optimizer).setdefault("_mends_answers", {})
     known = answers.get(question)
     if known is None or known[0] != key:
-        # The copies keep the parameters alive, so that no other can take the identity of one.
-        known = answers[question] = key, question(groups), list(map(list, groups))
+        # This list keeps the parameters alive, so that no other can take the identity of one.
+        parameters = [each for group in groups for each in group]
+        watchers = when_cast(parameters, functools.partial(_forget, weakref.ref(optimizer)))
+        known = answers[question] = key, question(groups), parameters, watchers
     return known[1]
+
+
+def _forget(optimizer: Function, _storage: Any) -> None:
+    getattr(optimizer(), "_mends_answers", {}).clear()
 
 
 def evaluated(closure: Function | None) -> Function | None:
