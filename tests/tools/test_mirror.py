@@ -146,9 +146,9 @@ def test_rocm_is_found_after_it_moves_to_sid_and_no_other_version_is_taken():
         " hipcc | 7.2.4-2 | http://local.invalid/debian sid/main amd64 Packages\n"
     )
     suites = ("experimental", "sid")
-    assert debian.choose(madison, debian.Packages("hipcc", suites, "7.2.4")) == ["hipcc=7.2.4-2"]
-    with pytest.raises(MirrorError, match=r"no hipcc 7\.1"):
-        debian.choose(madison, debian.Packages("hipcc", suites, "7.1"))
+    assert debian.choose(madison, debian.Packages("hipcc=7.2.4-2", suites)) == ["hipcc=7.2.4-2"]
+    with pytest.raises(MirrorError, match=r"no longer has hipcc=7\.2\.4-1 .* 7\.2\.4-2, 7\.3\.0-1~exp1"):
+        debian.choose(madison, debian.Packages("hipcc=7.2.4-1", suites))
 
 
 def test_a_family_is_served_only_if_the_compiler_knows_all_its_targets():

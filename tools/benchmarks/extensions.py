@@ -1,6 +1,6 @@
 """A team's nightly on the mirror: the catalogue's projects for gfx942, beside one that does not compile.
 
-The others must reach staging, and the front page's line must install them together. It compiles for about half an hour.
+The others must reach staging, and the front page's line must install them together. It compiles for about an hour.
 """
 
 import argparse
@@ -18,10 +18,18 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from tools.mirror.build import DEFAULT_ROOT, build_mirror, environment
+from tools.mirror.downloads import download
 
 REPOSITORY = Path(__file__).parents[2]
-# Not mamba-ssm, which imports Triton: the mirror has only a placeholder for that.
-PROJECTS = ("causal-conv1d", "deepspeed", "torch-scatter", "torch-sparse", "torchsort")
+# mamba-ssm imports Triton, of which the mirror usually has only placeholders.
+TRITON = "3.5.1"
+TRITON_SHA256 = {
+    "3.11": "61413522a48add32302353fdbaaf92daaaab06f6b5e3229940d21b5207f47579",
+    "3.12": "d2c6b915a03888ab931a9fd3e55ba36785e1fe70cbea0b40c6ef93b20fc85232",
+    "3.13": "f3f4346b6ebbd4fad18773f5ba839114f4826037c9f2f34e0148894cd5dd3dba",
+    "3.14": "d0637b1efb1db599a8e9dc960d53ab6e4637db7d4ab6630a0974705d77b14b60",
+}
+PROJECTS = ("causal-conv1d", "deepspeed", "mamba-ssm", "torch-scatter", "torch-sparse", "torchsort")
 BROKEN = {
     "setup.py": """\
 from setuptools import setup
@@ -47,7 +55,15 @@ def write_team(home: Path, projects: list[str]) -> None:
     (home / "broken").mkdir(parents=True, exist_ok=True)
     for name, text in BROKEN.items():
         (home / "broken" / name).write_text(text)
-    (home / "apex-wheels.toml").write_text(f"[matrix]\nprojects = {json.dumps(['./broken', *projects])}\n")
+    listed = f"[matrix]\nprojects = {json.dumps(['./broken', *projects])}\n"
+    real_triton = f'[projects.mamba_ssm]\nadd_requirements = ["triton=={TRITON}"]\n'
+    (home / "apex-wheels.toml").write_text(listed + real_triton)
+
+
+def triton_wheel(python: str) -> Path:
+    abi = "cp" + python.replace(".", "")
+    name = f"triton-{TRITON}-{abi}-{abi}-manylinux_2_27_x86_64.manylinux_2_28_x86_64.whl"
+    return download("triton", name, TRITON_SHA256[python])
 
 
 def nightly(home: Path, projects: list[str], python: str) -> None:
@@ -80,10 +96,10 @@ def nightly(home: Path, projects: list[str], python: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmarks.extensions", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PROJECTS, default=list(PROJECTS))
-    parser.add_argument("--python", default="{}.{}".format(*sys.version_info))
+    parser.add_argument("--python", choices=TRITON_SHA256, default="{}.{}".format(*sys.version_info))
     parser.add_argument("--work", type=Path, help="a folder to keep the results in")
     options = parser.parse_args()
-    build_mirror(DEFAULT_ROOT, [options.python])
+    build_mirror(DEFAULT_ROOT, [options.python], more_copies=[triton_wheel(options.python)])
     with tempfile.TemporaryDirectory() as temporary:
         nightly((options.work or Path(temporary)).resolve(), options.only, options.python)
 

@@ -8,7 +8,7 @@ import shlex
 import tempfile
 import time
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +22,7 @@ from tools.mirror.pythons import SUPPORTED, installed_pythons
 from tools.mirror.sdk import build_sdk
 from tools.mirror.server import Bucket, serve
 from tools.mirror.today_tree import build_today_origins
-from tools.mirror.toolchain import LOADER, ROCM_VERSION, build_toolchain
+from tools.mirror.toolchain import ROCM_VERSION, build_toolchain
 from tools.mirror.torch_wheel import build_torch
 
 DEFAULT_ROOT = Path(__file__).parents[2] / ".mirror"
@@ -36,8 +36,12 @@ def build_mirror(
     root: Path = DEFAULT_ROOT,
     pythons: Iterable[str] = (),
     report: Callable[[str], object] = lambda line: None,
+    more_copies: Sequence[Path] = (),
 ) -> list[str]:
-    """Make the mirror, or add Pythons to it. Returns the Pythons that it now serves."""
+    """Make the mirror, or add Pythons to it. Returns the Pythons that it now serves.
+
+    `more_copies` are wheels that its indexes list besides.
+    """
     root = root.absolute()
     wanted = set(pythons) or set(installed_pythons())
     if unknown := sorted(wanted - set(SUPPORTED)):
@@ -54,7 +58,7 @@ def build_mirror(
         return result
 
     def rocm() -> tuple[Path, Path]:
-        toolchain = step("hipcc, clang and ccache from Debian", build_toolchain)
+        toolchain = step("hipcc and clang from Debian", build_toolchain)
         return toolchain, step("rocm packages", lambda: build_sdk(toolchain))
 
     def origins() -> None:
@@ -74,7 +78,7 @@ def build_mirror(
             torches = list(pool.map(torch, served))
         toolchain, sdk = rocm_job.result()
         origins_job.result()
-        step("indexes", lambda: build_indexes(root / "index", sdk, torches, served))
+        step("indexes", lambda: build_indexes(root / "index", sdk, torches, served, more_copies))
         _write_tools(root, link_tree(toolchain, root / "rocm"))
         index = (root / "index" / edition_in(root / "index")).as_uri()
         write(root / "env", env_script(root, CONFIG))
@@ -169,11 +173,6 @@ def env_script(root: Path, config: str) -> str:
 
 
 def _write_tools(root: Path, rocm: Path) -> None:
-    sid = rocm / "libexec/sid"
-    loader = shlex.join([str(sid / LOADER), "--library-path", str(sid)])
-    commands = {
-        "ccache": f'{loader} --argv0 "$0" {shlex.quote(str(sid / "ccache"))}',
-        "llvm-objdump": shlex.quote(str(rocm / "lib/llvm/bin/llvm-objdump")),
-    }
-    for name, command in commands.items():
-        write(root / "bin" / name, f'#!/bin/sh\nexec {command} "$@"\n', executable=True)
+    objdump = shlex.quote(str(rocm / "lib/llvm/bin/llvm-objdump"))
+    write(root / "bin" / "llvm-objdump", f'#!/bin/sh\nexec {objdump} "$@"\n', executable=True)
+    (root / "bin" / "ccache").unlink(missing_ok=True)  # an older mirror's, whose program is gone

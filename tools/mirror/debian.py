@@ -15,11 +15,10 @@ HOOKS = ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success")
 
 @dataclass(frozen=True)
 class Packages:
-    """Packages to take from the first of `suites` that has a version starting with `version`."""
+    """Packages to take from the first of `suites` that has them. Each of `names` may be `name=version`."""
 
     names: str
     suites: tuple[str, ...]
-    version: str = ""
 
 
 def archives(index_targets: str) -> tuple[str, str]:
@@ -45,14 +44,16 @@ def choose(madison: str, wanted: Packages) -> list[str]:
     """`name=version` for each package, from the output of `apt-cache madison`."""
     rows = [[cell.strip() for cell in line.split("|")] for line in madison.splitlines()]
 
-    def pick(name: str) -> str:
+    def pick(word: str) -> str:
+        name, _, exact = word.partition("=")
         for suite in wanted.suites:
             for package, version, source in rows:
-                if package == name and f" {suite}/" in source and version.startswith(wanted.version):
+                if package == name and f" {suite}/" in source and exact in ("", version):
                     return f"{name}={version}"
+        offered = ", ".join(sorted({version for package, version, _ in rows if package == name})) or "none"
         raise MirrorError(
-            f"Debian has no {name} {wanted.version}* in {' or '.join(wanted.suites)}. If the "
-            "archive has moved on, update the versions in tools/mirror/toolchain.py."
+            f"Debian no longer has {word} in {' or '.join(wanted.suites)}. Its versions are: {offered}. "
+            "Update the list in tools/mirror/toolchain.py."
         )
 
     return [pick(name) for name in wanted.names.split()]
@@ -62,7 +63,7 @@ def unpack(groups: Mapping[str, Sequence[Packages]], scratch: Path) -> list[str]
     """Unpack each group into scratch/<group>; return the versions. apt checks every hash."""
     options = _private_apt(scratch / "apt")
     run("apt-get", *options, "--error-on=any", "update")
-    names = {name for group in groups.values() for each in group for name in each.names.split()}
+    names = {word.partition("=")[0] for group in groups.values() for each in group for word in each.names.split()}
     madison = run("apt-cache", *options, "madison", *sorted(names))
     versions: list[str] = []
     jobs = []
@@ -97,17 +98,22 @@ def source_archive(package: str, suite: str, sha256: str) -> Path:
     return once(cache_dir() / "downloads" / sha256, fetch) / "source.tar"
 
 
+def _dates_of(suite: str) -> str:
+    """A snapshot's lists of these expire in a week. That is no risk, since we name the versions that we take."""
+    return " check-valid-until=no" if suite in ("sid", "experimental") else ""
+
+
 def _private_apt(state: Path, sources_of: str | None = None) -> list[str]:
     fields = "$(REPO_URI) $(RELEASE) $(COMPONENT)"
     no_cache = ("-o", "Dir::Cache::pkgcache=", "-o", "Dir::Cache::srcpkgcache=")
     main, security = archives(run("apt-get", *no_cache, "indextargets", "--no-release-info", "--format", fields))
-    suites = {"bookworm": main, "bookworm-security": security, "sid": main, "experimental": main}
+    suites = {"bookworm": main, "bookworm-security": security, "trixie": main, "sid": main, "experimental": main}
     for folder in ("lists/partial", "cache", "empty"):
         (state / folder).mkdir(parents=True)
     (state / "status").touch()
     (state / "sources.list").write_text(
         "".join(
-            f"deb [arch=amd64 target=Packages signed-by={KEYRING}] {address} {suite} main\n"
+            f"deb [arch=amd64 target=Packages signed-by={KEYRING}{_dates_of(suite)}] {address} {suite} main\n"
             for suite, address in suites.items()
         )
         if sources_of is None

@@ -60,16 +60,19 @@ def general_copies() -> list[Path]:
     return [download(name.partition("-")[0], name, sha256) for name, sha256 in COPIES.items()]
 
 
-def build_indexes(index: Path, sdk: Path, torches: Sequence[Path], pythons: Collection[str]) -> None:
+def build_indexes(
+    index: Path, sdk: Path, torches: Sequence[Path], pythons: Collection[str], more_copies: Sequence[Path]
+) -> None:
     def compiling(family: str | None) -> list[Path]:
         return [dist for folder in (sdk, sdk / (family or MULTI_ARCH), *torches) for dist in dists_in(folder)]
 
     def fill(folder: Path) -> None:
         # A rebuilt package keeps its file name, so it gets a new address: a file must not change under its URL.
         edition = recipe(sdk.name, torches[0].name.rpartition("-")[2])
-        write_indexes(folder / edition, general_copies(), compiling, real_pythons=pythons)
+        write_indexes(folder / edition, [*general_copies(), *more_copies], compiling, real_pythons=pythons)
 
-    once(index, fill, key=recipe(Path(__file__), Path(history.__file__), *(each.name for each in (sdk, *torches))))
+    contents = [each.name for each in (sdk, *torches, *more_copies)]
+    once(index, fill, key=recipe(Path(__file__), Path(history.__file__), *contents))
 
 
 def edition_in(index: Path) -> str:

@@ -1,4 +1,4 @@
-"""A relocatable ROCM_HOME, and ccache, laid out from Debian's packages."""
+"""A relocatable ROCM_HOME, laid out from Debian's packages."""
 
 import re
 import shutil
@@ -13,8 +13,16 @@ ROCM_VERSION = "7.2.4"
 HIP_VERSION = "7.2.53211"
 
 BOOKWORM = ("bookworm-security", "bookworm")
-SID = ("sid",)
-SID_RUNTIME = Packages("libc6 libstdc++6 libgcc-s1", SID)
+# These two suites move, so each of their packages is named with its version.
+MOVING = ("experimental", "sid")
+HIP = """
+    hipcc=7.2.4+dfsg-1~exp1 libamdhip64-dev=7.2.4-1~exp2 libamdhip64-7=7.2.4-1~exp2
+    libhsa-runtime64-1=7.2.4+dfsg-1~exp1 rocm-device-libs-22=7.2.4+dfsg-1~exp1 librocm-core-dev=7.2.4-1~exp1
+    libhipblas-dev=7.2.4-1~exp1 libhipblas-common-dev=7.2.4-1~exp1 libhipblaslt-dev=7.2.4+dfsg-1~exp1
+    librocblas-dev=7.2.4-1~exp1 libhipsparse-dev=7.2.4-1~exp1 libhipsolver-dev=7.2.4-1~exp1
+    librocsolver-dev=7.2.4-1~exp1+b1 librocthrust-dev=7.2.4-1~exp1 librocprim-dev=7.2.4-1~exp1
+    libhipcub-dev=7.2.4-1~exp1 librocrand-dev=7.2.4-1~exp1 libhiprand-dev=7.2.4-1~exp1
+"""
 GROUPS = {
     "llvm": [
         Packages(
@@ -27,20 +35,8 @@ GROUPS = {
         Packages("libz3-4 libxml2 libicu72 libedit2 libbsd0 libcurl4", BOOKWORM[::-1]),
         Packages("libdrm2 libdrm-amdgpu1 libelf1 libnuma1", BOOKWORM[::-1]),
     ],
-    "hip": [
-        Packages(
-            "hipcc libamdhip64-dev libamdhip64-7 libhsa-runtime64-1 rocm-device-libs-22 librocm-core-dev "
-            "libhipblas-dev libhipblas-common-dev libhipblaslt-dev librocblas-dev "
-            "libhipsparse-dev libhipsolver-dev librocsolver-dev librocthrust-dev "
-            "librocprim-dev libhipcub-dev librocrand-dev libhiprand-dev",
-            ("experimental", "sid"),
-            version=ROCM_VERSION,
-        )
-    ],
-    "sid": [
-        SID_RUNTIME,
-        Packages("ccache libblake3-0 libfmt11 libhiredis1.1.0 libxxhash0 libzstd1", SID),
-    ],
+    "hip": [Packages(HIP, MOVING)],
+    "newer": [Packages("libc6 libstdc++6 libgcc-s1", ("trixie",))],  # Debian 12's are too old for that hipcc
 }
 LLVM_PROGRAMS = (
     "clang clang++ clang-22 lld ld.lld clang-offload-bundler clang-linker-wrapper "
@@ -58,13 +54,13 @@ case $self in */*) ;; *) self=./$self ;; esac
 root=$(CDPATH= cd -- "${{self%/*}}/.." && pwd)
 export HIP_PLATFORM=amd ROCM_PATH="$root" HIP_PATH="$root" HIP_CLANG_PATH="$root/lib/llvm/bin"
 export HIP_DEVICE_LIB_PATH="$root/lib/llvm/amdgcn/bitcode"
-sid=$root/libexec/sid
-exec "$sid/{LOADER}" --library-path "$sid" "$sid/${{self##*/}}" "$@"
+newer=$root/libexec/newer
+exec "$newer/{LOADER}" --library-path "$newer" "$newer/${{self##*/}}" "$@"
 """
 
 
 def build_toolchain() -> Path:
-    """The cached ROCM_HOME. Its libexec/sid holds hipcc and ccache with the glibc they need."""
+    """The cached ROCM_HOME. Its libexec/newer holds hipcc with the glibc that it needs."""
     key = recipe(Path(__file__), Path(debian.__file__), Path(runtime.__file__))
     return once(cache_dir() / f"toolchain-{key}", _fill)
 
@@ -112,7 +108,7 @@ def _lay_out_llvm(scratch: Path, llvm: Path) -> None:
 
 
 def _lay_out_hip(scratch: Path, root: Path) -> None:
-    hip, sid = scratch / "hip", scratch / "sid"
+    hip, newer = scratch / "hip", scratch / "newer"
     _move([hip / "usr/include"], root)
     _move([hip / "usr/share/hip"], root / "share")
     _move([*(hip / MULTIARCH).glob("libamdhip64.so*"), *(hip / MULTIARCH).glob("libhsa-runtime64.so*")], root / "lib")
@@ -120,8 +116,8 @@ def _lay_out_hip(scratch: Path, root: Path) -> None:
         shutil.copyfile(scratch / "support" / MULTIARCH / name, root / "lib" / name)
     runtime.make_loadable(root / "lib")
     _lay_out_cmake_files(hip / MULTIARCH / "cmake", root / "lib/cmake")
-    programs = [hip / "usr/bin/hipcc", hip / "usr/bin/hipconfig", sid / "usr/bin/ccache", sid / MULTIARCH / LOADER]
-    _move([*programs, *(sid / MULTIARCH).glob("lib*.so.*")], root / "libexec/sid")
+    programs = [hip / "usr/bin/hipcc", hip / "usr/bin/hipconfig", newer / MULTIARCH / LOADER]
+    _move([*programs, *(newer / MULTIARCH).glob("lib*.so.*")], root / "libexec/newer")
     (root / "amdgcn").symlink_to("lib/llvm/amdgcn")
     (root / "llvm").symlink_to("lib/llvm")
     for name in ("hipcc", "hipconfig"):
