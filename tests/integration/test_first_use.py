@@ -18,6 +18,10 @@ def test_a_jit_op_is_compiled_before_staging_and_a_header_left_unconverted_fails
     largest.write_text(f"{largest.read_text()}// edited\n")
     assert "is unchanged since it was compiled" in jit.build("--ops", "jit").said
 
+    for kernel in sources.glob("kernels/*.cu"):
+        kernel.write_text(f"{kernel.read_text()}// edited\n")
+    assert "compiled from the installed wheel" in jit.build("--ops", "jit").said
+
     write_files(sources, {"kernels/extra.inc": "#include <cuda_fp16.h>\n"})  # hipify does not know this suffix
     said = jit.build("--ops", "jit", code=1).said
     assert "does not compile from the installed wheel" in said and "apex/csrc/kernels/extra.inc:1:10: fatal" in said

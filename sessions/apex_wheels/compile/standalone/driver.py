@@ -149,10 +149,12 @@ def build_all(planner: ExtensionPlanner, command: Any) -> None:
     write_precompiled_texts(request, extensions)  # by now, setup.py has generated its own headers
     with_kernels = [each.name for each in extensions if op_name(each) not in planner.plan["host_only"]]
     planner.declare(gpu_libraries=sorted(map(command.get_ext_filename, with_kernels)))
+    # The launcher holds the job budget, so this only bounds how many wait for it.
+    workers = request["jobs"] + 2
+    os.environ["MAX_JOBS"] = str(workers)
     if link_to_each_other(extensions):
         workers, queue = 1, extensions
-    else:  # the launcher holds the job budget, so this only bounds how many wait for it
-        workers = request["jobs"] + 2
+    else:
         queue = sorted(extensions, key=lambda each: -len(each.sources))
     with ThreadPoolExecutor(workers) as pool:
         builds = [pool.submit(build_one, command, extension, hip=request["hip"]) for extension in queue]

@@ -32,6 +32,8 @@ def main(plan_path: str, *given: str) -> int:
         arguments, header_list = dependencies.take_from(arguments)
     file_flags, output = flags.split_command(arguments, compilation.source)
 
+    if compilation.role == "host" and compilation.precompiled:
+        _wait_for_header(plan, compilation, file_flags)
     with _job_slot(plan, compilation), tempfile.TemporaryDirectory(dir=Path(plan["scratch"], "tmp")) as name:
         folder, errors = Path(name), Path(name, "errors")
         if compilation.as_given:
@@ -62,6 +64,17 @@ def _job_slot(plan: LauncherPlan, compilation: cached.Compilation) -> Iterator[N
         Path(os.environ["APEX_WHEELS_NOTE"]).write_text(Path(compilation.source).name, encoding="utf-8")
         _note_event(f"began:{time.monotonic()}")
         yield
+
+
+def _wait_for_header(plan: ExtensionsPlan, compilation: cached.Compilation, file_flags: list[str]) -> None:
+    """The first CPU file makes the precompiled header. The others leave their job slots to GPU files meanwhile."""
+    compiler = plan["compilers"]["host"]
+    command = [compiler["program"], *file_flags, *compiler["hidden_flags"]]
+    header = precompile.Header(plan, "host", compilation.precompiled, list(compilation.from_variables), command)
+    with system.locked(header.replica.with_suffix(".queue")):
+        if not header.is_settled():
+            with _job_slot(plan, compilation):
+                header.provide(Path(os.environ["APEX_WHEELS_NOTE"]), wait=True)
 
 
 def _plan_passes(

@@ -108,15 +108,19 @@ class Header:
 
     def provide(self, note: Path, *, wait: bool) -> bool:
         """Make it, unless it is there and up to date. False if another compiler is doing so and we may not wait."""
-        if self._is_current():
+        if self.is_settled():
             return True
         with system.locked(self.replica.with_suffix(".lock"), wait=wait) as held:
-            if held and not self._failure_mark.exists() and not self._is_current():
+            if held and not self.is_settled():
                 doing = note.read_text(encoding="utf-8")
                 note.write_text(f"torch's headers for {self.role} code", encoding="utf-8")
                 self._make()
                 note.write_text(doing, encoding="utf-8")
         return held
+
+    def is_settled(self) -> bool:
+        """Whether it is up to date, or this build has found that it cannot be made."""
+        return self._failure_mark.exists() or self._is_current()
 
     def in_scratch(self, text: str) -> str:
         """A compiler's output, as if it had read all headers itself."""

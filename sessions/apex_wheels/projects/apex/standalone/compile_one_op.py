@@ -1,18 +1,16 @@
-"""Compile one JIT op of the apex installed in SITE, as its first use would: SITE PROVEN_FOLDER TOOLS_DIGEST OP...
+"""Compile one JIT op of the apex installed in SITE, as its first use would: SITE OP...
 
-The last line printed says what was done.
+The last line printed is JSON that names the op and its sources.
 """
 
-import hashlib
 import importlib
+import json
 import os
 import re
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-_COMPILED = (".cu", ".cpp", ".hip", ".c")
 
 
 def cost(builder: Any, package: Path) -> tuple[bool, bool, int]:
@@ -28,18 +26,7 @@ def cost(builder: Any, package: Path) -> tuple[bool, bool, int]:
     return not any(path.suffix in (".cu", ".hip") for path in sources), "contrib" in str(builder.sources()), size
 
 
-def digest(builder: Any, site: Path, tools: str) -> str:
-    """Of all that can change the outcome. Other ops' sources cannot, so editing a kernel does not repeat the work."""
-    own = {(site / "apex" / name).resolve() for name in builder.sources()}
-    total = hashlib.sha256(f"{builder.name} {tools}".encode())
-    for path in sorted([*site.glob("apex/**/*"), *site.glob("_apex_runtime/*")]):
-        unrelated = path.suffix in (*_COMPILED, ".so") or path.name == "git_version_info_installed.py"
-        if path.is_file() and (path.resolve() in own or not unrelated):
-            total.update(os.fsencode(path.relative_to(site)) + hashlib.sha256(path.read_bytes()).digest())
-    return total.hexdigest()
-
-
-def main(site_name: str, proven_folder: str, tools: str, *ops: str) -> None:
+def main(site_name: str, *ops: str) -> None:
     site = Path(site_name)
     sys.path[0] = site_name
     # apex/__init__.py may import packages that only a user's environment has.
@@ -49,11 +36,7 @@ def main(site_name: str, proven_folder: str, tools: str, *ops: str) -> None:
     cheapest_first = sorted((builders[op] for op in ops), key=lambda builder: cost(builder, site / "apex"))
     builder = next((each for each in cheapest_first if each.is_compatible()), None)
     if builder is None:
-        print("no JIT op was compiled, as each calls itself incompatible")
-        return
-    proven = Path(proven_folder, digest(builder, site, tools))
-    if proven.exists():
-        print(f"JIT op {builder.name} is unchanged since it was compiled from an installed wheel")
+        print(json.dumps({"op": None, "sources": []}))
         return
     print(f"Compiling {builder.name}", flush=True)
     try:
@@ -62,9 +45,8 @@ def main(site_name: str, proven_folder: str, tools: str, *ops: str) -> None:
         print(error, file=sys.stderr)
     if not any(Path(os.environ["TORCH_EXTENSIONS_DIR"]).rglob(f"{builder.name}*.so")):
         sys.exit(f"No library was made for {builder.name}.")
-    proven.parent.mkdir(parents=True, exist_ok=True)
-    proven.touch()
-    print(f"JIT op {builder.name} compiled from the installed wheel")
+    sources = [os.path.relpath(site / "apex" / name, site) for name in builder.sources()]
+    print(json.dumps({"op": builder.name, "sources": sources}))
 
 
 if __name__ == "__main__":
