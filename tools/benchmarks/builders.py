@@ -3,143 +3,169 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from apex_wheels.compile.cache import choose_cache
 from apex_wheels.environment.tools import set_up
 from apex_wheels.pipeline.planner import Flags, Planner
+from apex_wheels.plan.job import Job
+from apex_wheels.plan.tools import Tools
 from apex_wheels.records.cell import Cell
 from apex_wheels.system.cores import job_budget
+from apex_wheels.system.scripts import write_alias, write_script
 from apex_wheels.system.uv import uv_program
 from tools.benchmarks.cost import Cost, measure
+from tools.mirror.build import DEFAULT_ROOT
 from tools.mirror.rehearse import targets_by_llvm
 
 REPOSITORY = Path(__file__).parents[2]
 JOBS = job_budget()
 _INVOKE = (sys.executable, "-m", "invoke", "-r", str(REPOSITORY))
-_OPS = ("--cpp_ext", "--cuda_ext")
-_WORK_KEPT = ("ccache", "precompiled", "hipified", "headers")  # in the cache, beside what was installed
-# The mirror's torch cannot load a library, so this stops just short of importing it.
-_FIND_KERNEL = """\
-import pathlib, sys
-library = next(found for folder in sys.path for found in pathlib.Path(folder).glob("amp_C.*.so"))
+_WORK_KEPT = ("ccache", "precompiled", "hipified", "digests")  # in the cache, beside what was installed
+_HOLDS_THE_KERNEL = """\
+import importlib.util, pathlib, sys, torch
+(library,) = pathlib.Path(importlib.util.find_spec("apex").origin).parent.glob("amp_C.*.so")
 assert sys.argv[1].encode() in library.read_bytes()
+importlib.util.module_from_spec(importlib.util.spec_from_file_location("amp_C", library))
 """
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is built, and what stock needs in order to build the same libraries."""
+
+    title: str
+    settings: str  # the name of one of the mirror's files
+    project: str = "apex"
+    stock_options: Sequence[str] = ()
+    stock_variables: Mapping[str, str] = field(default_factory=dict)
 
 
 class Builders:
     """Both use the same source, torch, hipcc and number of jobs. Their environments are installed beforehand."""
 
-    def __init__(self, scratch: Path, cells: list[Cell]) -> None:
-        self.scratch = scratch
-        # From the index that has one torch for every family, as AMD's present one has.
-        settings = Path(os.environ["APEX_WHEELS_CONFIG"]).read_text()
-        settings = settings.replace('[torch."release/2.9"]', '[torch."release/2.9"]\nindex = ["multi-arch-archive"]')
-        (scratch / "settings.toml").write_text(settings)
-        os.environ.update(APEX_WHEELS_CACHE=str(scratch / "cache"), APEX_WHEELS_WORKDIR=".work")
-        os.environ.update(APEX_WHEELS_CONFIG=str(scratch / "settings.toml"))
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        planner = Planner(Flags(), scratch)
-        self.jobs = {job.cell: job for job in planner.jobs(planner.lock(cells), cells)}
-        self.tools = {cell: set_up(job) for cell, job in self.jobs.items()}
-        self.ccache = choose_cache(self.jobs[cells[0]].config.compiler, scratch / "cache").program  # for both sides
-        assert self.ccache, "The benchmark needs the pinned ccache, or one on PATH."
-        self.patched = scratch / ".work" / "src" / "apex-release2.9"
-        measure([*_INVOKE, "patch"], scratch)
-        for python, tools in {cell.python: tools for cell, tools in self.tools.items()}.items():
-            target = ["--python", str(tools.python.executable), "--target", f"frontend-{python}"]
-            measure([uv_program(), "pip", "install", *target, "build"], scratch)
+    def __init__(self, scratch: Path, subject: Subject) -> None:
+        self.scratch, self.subject = scratch, subject
+        self.folder = scratch / subject.settings.removesuffix(".toml") / subject.project
+        self.folder.mkdir(parents=True)
+        self.patched = self.folder / ".work" / "src" / f"{subject.project}-release2.9"
+        self._jobs: dict[Cell, Job] = {}
+        self._tools: dict[Cell, Tools] = {}
+        self.empty_caches()
+
+    def install(self, cells: list[Cell], index: str = "") -> None:
+        """Take torch from that index. By default it is one that has one torch for every family, as AMD's has now."""
+        settings = (DEFAULT_ROOT / self.subject.settings).read_text()
+        name = "next" if index else "multi-arch-archive"
+        settings = settings.replace('[torch."release/2.9"]', f'[torch."release/2.9"]\nindex = ["{name}"]')
+        (self.folder / "apex-wheels.toml").write_text(settings + (f'\n[indexes.next]\nurl = "{index}"\n' * bool(index)))
+        planner = Planner(Flags(project=self.subject.project), self.folder)
+        self._jobs = {job.cell: job for job in planner.jobs(planner.lock(cells), cells)}
+        self._tools = {cell: set_up(job) for cell, job in self._jobs.items()}
+        if not self.patched.exists():
+            measure([*_INVOKE, "patch", "--project", self.subject.project], self.folder)
 
     def empty_caches(self) -> None:
         for name in _WORK_KEPT:
             shutil.rmtree(self.scratch / "cache" / name, ignore_errors=True)
 
-    def ours(self, cells: list[Cell], work: str, *words: str, task: str = "build", **variables: str) -> Cost:
+    def ours(self, cells: list[Cell], work: str, *words: str | Path, task: str = "build") -> Cost:
         selection = ["--python", ",".join(cell.python for cell in cells), "--gfx", ",".join(cell.gfx for cell in cells)]
-        cost = measure([*_INVOKE, task, *selection, *words], self.scratch, {"APEX_WHEELS_WORKDIR": work, **variables})
-        print(f"ours, {task} of {len(cells)} cell(s) in {work}: {cost.seconds:.1f} s", flush=True)
+        command = [*_INVOKE, task, "--project", self.subject.project, *selection, *words]
+        cost = measure(command, self.folder, {"APEX_WHEELS_WORKDIR": work})
+        print(f"ours, {task} of {len(cells)} cell(s) in {work}: {cost}", flush=True)
         return cost
 
     def ours_after_edit(self, cell: Cell, work: str, number: int) -> Cost:
-        check = ["python", "-c", _FIND_KERNEL, _add_kernel(self.patched, number)]
-        return self.ours([cell], work, "--source-dir", str(self.patched), "--", *check, task="shell")
+        check = ["python", "-c", _HOLDS_THE_KERNEL, _add_kernel(self.patched, number)]
+        return self.ours([cell], work, "--source-dir", self.patched, "--", *check, task="shell")
 
     def wheel(self, cell: Cell, work: str) -> Path:
-        return next(self.scratch.glob(f"{work}/dist/{cell.name}/*.whl"))
+        return next(self.folder.glob(f"{work}/dist/{cell.name}/**/*.whl"))
+
+    def compiled_files(self, work: str) -> list[dict]:
+        lines = [line for log in (self.folder / work).rglob("compile.log") for line in log.read_text().splitlines()]
+        return [json.loads(line.removeprefix("compiled ")) for line in lines if line.startswith("compiled {")]
 
     def profile(self, work: str) -> str:
         """Seconds in each stage, and in the compilers, summed over the cells of a work folder."""
         stages: Counter[str] = Counter()
         compilers: Counter[str] = Counter()
-        for result in (self.scratch / work).glob("dist/*"):
-            manifest = json.loads((result / "manifest.json").read_bytes())
-            stages.update({name: stage["seconds"] for name, stage in manifest["stages"].items()})
-            for line in (result / "logs" / "compile.log").read_text().splitlines():
-                if line.startswith("compiled {"):
-                    file = json.loads(line.removeprefix("compiled "))
-                    compilers[f"{file['role']} {file['outcome']}"] += file["seconds"]
+        for manifest in (self.folder / work / "dist").rglob("manifest.json"):
+            stages.update(
+                {name: stage["seconds"] for name, stage in json.loads(manifest.read_bytes())["stages"].items()}
+            )
+        for file in self.compiled_files(work):
+            compilers[f"{file['role']} {file['outcome']}"] += file["seconds"]
         return "; job slots: ".join(
             ", ".join(f"{name} {seconds:.1f} s" for name, seconds in counted.items() if seconds >= 0.05)
             for counted in (stages, compilers)
         )
 
-    def stock(self, cell: Cell, like: Path, *, ccache: bool = False) -> tuple[Cost, int]:
-        """The cost and the wheel's size. The tree always lies at one path, which helps ccache."""
-        tree, tools = self._fresh_tree("stock"), self.tools[cell]
-        env = self._variables(cell) | (self._with_ccache(cell) if ccache else {})
-        options = ["--wheel", "--no-isolation", *(f"-C--build-option={op}" for op in _OPS)]
-        cost = measure([tools.python.executable, "-m", "build", *options], tree, env)
-        wheel = next(tree.glob("dist/*.whl"))
-        if targets_by_llvm(wheel) != targets_by_llvm(like):
+    def stock(self, cell: Cell, like: Path, *, ccache: bool = False) -> Cost:
+        """A wheel from a fresh tree, which always lies at one path. It must hold the same GPU code as `like`."""
+        tree = self.folder / "stock"
+        shutil.rmtree(tree, ignore_errors=True)
+        measure(["git", "clone", self.patched, tree], self.folder)
+        options = ["--wheel", "--no-isolation", *(f"-C--build-option={each}" for each in self.subject.stock_options)]
+        env = self._stock_variables(cell) | (self._with_ccache(cell) if ccache else {})
+        cost = measure([self._tools[cell].python.executable, "-m", "build", *options], tree, env)
+        if targets_by_llvm(next(tree.glob("dist/*.whl"))) != targets_by_llvm(like):
             sys.exit(f"The two wheels of {cell.name} differ in their ops or targets, so their times do not compare.")
-        print(f"stock{' with ccache' if ccache else ''}, {cell.name}: {cost.seconds:.1f} s", flush=True)
-        return cost, wheel.stat().st_size
-
-    def stock_in_place(self, cell: Cell, edit: int | None = None) -> Cost:
-        """The first call builds everything, and ninja then decides what later ones compile."""
-        tree = self.scratch / "in-place"
-        tree, python = tree if tree.exists() else self._fresh_tree(tree.name), self.tools[cell].python.executable
-        kernel = "amp_C" if edit is None else _add_kernel(tree, edit)
-        cost = measure([python, "setup.py", "build_ext", "--inplace", *_OPS], tree, self._variables(cell))
-        measure([python, "-c", _FIND_KERNEL, kernel], tree)
-        print(f"stock in place{'' if edit is None else ', after an edit'}: {cost.seconds:.1f} s", flush=True)
+        print(f"stock{' with ccache' if ccache else ''}, {cell.name}: {cost}", flush=True)
         return cost
 
-    def stock_cache_hits(self) -> tuple[int, int]:
-        """Hits and misses so far."""
-        command = [str(self.ccache), "--dir", str(self.scratch / "stock-ccache"), "--print-stats"]
-        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-        counts = {name: int(count) for name, count in map(str.split, lines)}
-        return counts["direct_cache_hit"] + counts["preprocessed_cache_hit"], counts["cache_miss"]
+    def stock_in_place(self, cell: Cell, edit: int | None = None) -> Cost:
+        """In the tree of the last stock build, where ninja decides what to compile."""
+        tree, python, env = self.folder / "stock", self._tools[cell].python.executable, self._stock_variables(cell)
+        kernel = None if edit is None else _add_kernel(tree, edit)
+        cost = measure([python, "setup.py", "build_ext", "--inplace", *self.subject.stock_options], tree, env)
+        if kernel:
+            cost += measure([python, "-c", _HOLDS_THE_KERNEL, kernel], tree, env)
+        print(f"stock in place{', after an edit' if kernel else ''}: {cost}", flush=True)
+        return cost
 
-    def _fresh_tree(self, name: str) -> Path:
-        shutil.rmtree(self.scratch / name, ignore_errors=True)
-        measure(["git", "clone", self.patched, name], self.scratch)
-        return self.scratch / name
-
-    def _variables(self, cell: Cell) -> dict[str, str]:
-        return self.tools[cell].variables() | {
+    def _stock_variables(self, cell: Cell) -> dict[str, str]:
+        """A user upgrades torch and the SDK where they lie, so links give each one path."""
+        tools, (target,) = self._tools[cell], self._jobs[cell].family.targets
+        frontend = self.scratch / f"frontend-{cell.python}"
+        if not frontend.exists():
+            where = ["--python", str(tools.python.executable), "--target", str(frontend)]
+            measure([uv_program(), "pip", "install", *where, "build"], self.scratch)
+        packages = _link(self.folder / f"packages-{cell.python}", tools.torch.folder.parent)
+        variables = tools.variables(_link(self.folder / "sdk", tools.sdk.home))
+        # apex's builders ask this for the GPU.
+        rocminfo = f"#!/bin/sh\necho 'Name: {target}'\necho 'Wavefront Size: 64'\n"
+        programs = write_script(self.folder / "bin" / "rocminfo", rocminfo).parent
+        return {
+            **variables,
+            **self.subject.stock_variables,
+            "PATH": f"{programs}{os.pathsep}{variables['PATH']}",
             "MAX_JOBS": str(JOBS),
-            "PYTHONPATH": str(self.scratch / f"frontend-{cell.python}"),
-            "PYTORCH_ROCM_ARCH": ";".join(self.jobs[cell].family.targets),
+            "PYTHONPATH": f"{frontend}{os.pathsep}{packages}",
+            "PYTORCH_ROCM_ARCH": target,
         }
 
     def _with_ccache(self, cell: Cell) -> dict[str, str]:
-        wrapper = self.scratch / "with-ccache" / "g++"  # torch takes only one word for CXX
-        wrapper.parent.mkdir(exist_ok=True)
-        wrapper.write_text(f'#!/bin/sh\nexec {self.ccache} g++ "$@"\n')
-        wrapper.chmod(0o755)
+        ccache = choose_cache(self._jobs[cell].config.compiler, self.scratch / "cache").program
+        assert ccache, "The benchmark needs the pinned ccache, or one on PATH."
         return {
-            "CXX": str(wrapper),
-            "PYTORCH_NVCC": f"{self.ccache} compiler_type=clang {self.tools[cell].sdk.compiler}",
-            "CCACHE_DIR": str(self.scratch / "stock-ccache"),
-            "CCACHE_BASEDIR": str(self.scratch),
+            "CXX": str(write_alias(self.folder / "with-ccache" / "g++", [ccache, "g++"])),  # torch takes one word
+            "PYTORCH_NVCC": f"{ccache} compiler_type=clang {self.folder}/sdk/bin/hipcc",
+            "CCACHE_DIR": str(self.folder / "stock-ccache"),
             "CCACHE_NOHASHDIR": "1",
             "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime,time_macros",
         }
+
+
+def _link(link: Path, target: Path) -> Path:
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+    return link
 
 
 def _add_kernel(tree: Path, number: int) -> str:
