@@ -5,6 +5,7 @@ import http.server
 import subprocess
 import threading
 import zipfile
+from pathlib import Path
 
 from tests.support.world import SETUP_PY, write_files
 
@@ -20,7 +21,7 @@ def said(world):
 
 
 def test_a_child_with_an_empty_environment_is_still_traced(world):
-    names = ("by-exec", "by-spawn", "by-env", "beside-a-preload")
+    names = ("by-exec", "by-spawn", "by-env", "beside-a-preload", "by-the-loader")
     files = [str(world.root / name) for name in names]
     write_files(world.root, dict.fromkeys(names, "# old\n"))
     with_output_of(
@@ -29,6 +30,7 @@ def test_a_child_with_an_empty_environment_is_still_traced(world):
         f"['/bin/cat', {files[1]!r}], env={{}}, close_fds=False",
         f"'no-such-program 2>/dev/null; env -i cat {files[2]}', shell=True",
         f"['/bin/cat', {files[3]!r}], env={{'LD_PRELOAD': 'libm.so.6'}}",
+        f"[{str(next(Path('/').glob('lib*/ld-linux*')))!r}, '/bin/cat', {files[4]!r}]",
         "'/sbin/ldconfig -p >/dev/null; git status >/dev/null', shell=True",
     )
     world.run("build")

@@ -6,6 +6,7 @@ The record names paths of this machine, so it stays in the result folder and is 
 import functools
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,8 @@ RECORD = "outside.json"
 _INSTALLED = ("envs", "sdks", "compilers", "precompiled", "git")
 _LISTING = "folder of "
 _STARTED, _NOT_STARTED, _CONNECTED = "e", "f", "n"  # the letters of children.c's records
-_LINKER_CACHE_READER = "ldconfig"  # a static program, which Python asks for the machine's libraries
+# Python asks ldconfig, which is static, for the machine's libraries. The loader reports as the program that it starts.
+_NEVER_HEARD_OF = re.compile(r"ldconfig|ld-linux.*\.so\.\d+")
 
 
 def installed_folders(cache: Path) -> list[str]:
@@ -56,7 +58,7 @@ def _untraced(records: set[tuple[str, str]]) -> list[str]:
 
     started = {Path(path).name for path in paths(_STARTED) - paths(_NOT_STARTED)}
     heard = {Path(path).name for path in paths(traces.RUN)}
-    return sorted(started - heard - {_LINKER_CACHE_READER})
+    return sorted(name for name in started - heard if not _NEVER_HEARD_OF.fullmatch(name))
 
 
 def _leaving(records: set[tuple[str, str]], scratch: Path, ours: tuple[str, ...]) -> Iterator[tuple[str, str]]:

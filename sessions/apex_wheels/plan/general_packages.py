@@ -35,7 +35,8 @@ def pin_all(uv: UvPip, python: str) -> tuple[str, ...]:
     lines = result.stdout.replace("\\\n", " ").splitlines()
     pins = [" ".join(line.split()) for line in lines if line.strip() and not line.startswith(("#", "-"))]
     if any(pin.count("--hash") > 4 for pin in pins):  # numpy has 70 files, and only this format says which suit
-        suited = set(re.findall(r"[0-9a-f]{64}", run(uv, *command, "--format", "pylock.toml").stdout))
+        listed = run(uv, *command, "--format", "pylock.toml", "--offline")  # uv has just cached the index's pages
+        suited = set(re.findall(r"[0-9a-f]{64}", listed.stdout))
         pins = [_with_hashes_in(pin, suited) for pin in pins]
     return tuple(pins)
 
