@@ -3,6 +3,7 @@
 import nox
 
 BENCHMARKS = ("matrix", "audit", "publish", "plan", "lock")
+SIDE_BY_SIDE = ("-q", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 # A file's tests share a server or a cluster, so they stay on one worker.
 INTEGRATION = ("tests/integration", "--numprocesses=2", "--dist=loadfile")
 
@@ -14,7 +15,13 @@ def run(session: nox.Session, *command: str) -> None:
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """The quick tests: no GPU, no torch, no root"""
-    run(session, "pytest", "-q", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+    run(session, "pytest", *SIDE_BY_SIDE, *(session.posargs or ("-m", "not slow")))
+
+
+@nox.session(python=False, default=False)
+def slow_tests(session: nox.Session) -> None:
+    """The other tests that need no GPU, torch or root. Most build a wheel"""
+    run(session, "pytest", *SIDE_BY_SIDE, "-m", "slow", *session.posargs)
 
 
 @nox.session(python=False)

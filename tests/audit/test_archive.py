@@ -180,6 +180,7 @@ def refusals(wheels, expectation=None):
     return count
 
 
+@pytest.mark.slow
 def test_a_damaged_library_gets_a_report_or_a_refusal(tmp_path):
     content = library(calling("puts"), hip=[plain_bundle(["gfx942"])])
     generator, regions = random.Random(1), [range(64), range(64, 1600), range(-2000, 0)]
@@ -187,6 +188,7 @@ def test_a_damaged_library_gets_a_report_or_a_refusal(tmp_path):
     assert 0 < refusals(wheels, expect(library_dirs=(tmp_path,))) < 300
 
 
+@pytest.mark.slow
 def test_a_damaged_archive_gets_a_report_or_a_refusal(tmp_path):
     wheel = write_zip(tmp_path / NAME, members())
     content, generator = wheel.read_bytes(), random.Random(2)

@@ -62,6 +62,7 @@ def laid_out(parts):
     return b"".join(data + bytes(padding) for (_, data), padding in parts)
 
 
+@pytest.mark.slow
 @seeded
 @given(ANY_SECTION)
 def test_every_bundle_is_read_and_nothing_else(case):
@@ -69,6 +70,7 @@ def test_every_bundle_is_read_and_nothing_else(case):
     assert read(laid_out(parts), reader) == [targets for (targets, _), _ in parts]
 
 
+@pytest.mark.slow
 @seeded
 @given(ANY_SECTION, st.data())
 def test_a_cut_inside_a_bundle_is_refused(case, data):
@@ -78,6 +80,7 @@ def test_a_cut_inside_a_bundle_is_refused(case, data):
         read(section, reader)
 
 
+@pytest.mark.slow
 @seeded
 @given(ANY_SECTION, st.data())
 def test_damage_is_refused_or_leaves_earlier_bundles_alone(case, data):

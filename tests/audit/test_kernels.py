@@ -156,6 +156,7 @@ def test_diff_reports_kernels_that_appeared_vanished_or_began_to_spill(world, ca
     assert "Kernels are not compared" in call("diff", old.parent, new.parent) + caplog.text
 
 
+@pytest.mark.slow
 def test_diff_finds_what_was_staged_in_another_root(world, call, monkeypatch):
     built(monkeypatch, world.home / ".work" / "dist", 1, *BEFORE)
     call("publish", "--dev", "--staging", "--to", "elsewhere")

@@ -114,6 +114,7 @@ def torch_wheel(folder, covered=("gfx90a", "gfx942", "gfx1201"), loader=True):
     return write_wheel(folder, files | ({"torch/_rocm_init.py": ""} if loader else {}), name="torch")
 
 
+@pytest.mark.slow
 def test_a_wheel_shaped_as_rocms_pytorch_passes(tmp_path, sdk):
     recipe = load_config(tmp_path).projects["pytorch"]
     expectation = Expectation(

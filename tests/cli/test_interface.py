@@ -14,6 +14,7 @@ RELEASES = sorted(Path(__file__).with_name("released").glob("*.json"))
 RESTATED = {"matrix --project: str, default 'apex'": "matrix --project: str, default ''"}
 
 
+@pytest.mark.slow
 def test_every_task_flag_setting_variable_json_key_and_exit_code_is_still_there(world):
     present = describe(REPOSITORY, world)
     for release in RELEASES:
@@ -22,6 +23,7 @@ def test_every_task_flag_setting_variable_json_key_and_exit_code_is_still_there(
         assert gone == [], release.stem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 def test_every_nox_session_can_still_be_named(tmp_path, release):
     promised = json.loads(release.read_text())["sessions"]

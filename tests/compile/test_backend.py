@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from apex_wheels.compile.progress import progress
 from tests.support.world import SETUP_PY, write_files
 
@@ -12,6 +14,7 @@ def appended(world, name, text):
     return {name: (world.apex / name).read_text() + text}
 
 
+@pytest.mark.slow
 def test_no_route_gets_a_flag_for_a_newer_cpu_to_the_compiler(world):
     more = (
         'flags["cxx"] += ["-mavx512f", "@" + os.path.abspath("flags.rsp")]; flags["nvcc"] += ["-Xarch_host", "-mavx"]'
@@ -27,6 +30,7 @@ def test_no_route_gets_a_flag_for_a_newer_cpu_to_the_compiler(world):
     assert "With -march=native from the settings" in world.run("build", code=2).said
 
 
+@pytest.mark.slow
 def test_plain_setuptools_compiles_c_through_the_launcher_too(world):
     plain = 'from setuptools import Extension, setup\nsetup(name="apex", ext_modules=[Extension("c", ["c.c"], {})])\n'
     source = f"{NEEDS_NO_AVX}int class;\n#error read as C\n"
@@ -38,6 +42,7 @@ def test_plain_setuptools_compiles_c_through_the_launcher_too(world):
     assert errors and all("read as C" in line for line in errors)
 
 
+@pytest.mark.slow
 def test_an_in_tree_backend_runs_with_its_own_modules_and_its_probes_stay_out_of_the_home_folder(world):
     backend = """\
 import os, pathlib
@@ -65,6 +70,7 @@ class Hooks:
     assert "folders inside the tree" in world.run("build", code=1).said
 
 
+@pytest.mark.slow
 def test_progress_names_what_is_running_before_any_file_is_done(world):
     world.configure("compiler", jobs=1)
     world.configure("projects.apex", ops=["fused_layer_norm_cuda"])

@@ -14,6 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from apex_wheels.compile.standalone import passes
 from apex_wheels.plan.inputs import BUILD_REVISION
 from apex_wheels.projects.base import shipped_source
@@ -46,6 +48,7 @@ OWN_VARIABLES = re.compile(r"(?i)(LD_LIBRARY_)?PATH|HOME|USER|SEEN|STUB_LOG|APEX
 SETUPTOOLS_FIELDS = re.compile(r"^(Generator|Metadata-Version|Dynamic): .*\n", re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_build_revision_is_raised_when_commands_or_packing_change(world, call):
     world.push({"setup.py": SETUP_PY.replace("# more", MORE_SETUP), **MORE_FILES})
     write_files(world.root, {"bin/g++": logging_compiler(world.root / "host.log", "g++ (machine) 13.1.0")})

@@ -7,6 +7,8 @@ import threading
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.support.world import SETUP_PY, write_files
 
 
@@ -20,6 +22,7 @@ def said(world):
         return wheel.read("apex/said.py").decode()
 
 
+@pytest.mark.slow
 def test_a_child_with_an_empty_environment_is_still_traced(world):
     names = ("by-exec", "by-spawn", "by-env", "beside-a-preload", "by-the-loader")
     files = [str(world.root / name) for name in names]
@@ -40,6 +43,7 @@ def test_a_child_with_an_empty_environment_is_still_traced(world):
     assert files[2] in world.run("build").said and "# new" in said(world)
 
 
+@pytest.mark.slow
 def test_a_wheel_whose_build_ran_a_static_program_is_built_again(world):
     source = f'#include <stdio.h>\nint main() {{ return putchar(fgetc(fopen("{world.root}/digit", "r"))) < 0; }}'
     write_files(world.root, {"digit": "1", "reader.c": source})
@@ -51,6 +55,7 @@ def test_a_wheel_whose_build_ran_a_static_program_is_built_again(world):
     assert set(said(world)) == {"2"}
 
 
+@pytest.mark.slow
 def test_a_wheel_whose_build_downloaded_something_is_built_again(world):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=world.root / "served")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.world import APEX_FILES, SETUP_PY, write_files
 
 OWN = APEX_FILES | {
@@ -33,6 +35,7 @@ def reads_as_it_is(world, folder):
         subprocess.run(["g++", "-xc++", "-fsyntax-only", *words], cwd=entry["directory"], check=True)
 
 
+@pytest.mark.slow
 def test_it_names_the_users_files_after_every_kind_of_build(world):
     own, moved = world.home / "my apex", world.home / "moved"
     world.configure("compiler", cache="sccache")
@@ -58,6 +61,7 @@ def test_it_names_the_users_files_after_every_kind_of_build(world):
         reads_as_it_is(world, moved)
 
 
+@pytest.mark.slow
 def test_a_first_build_that_fails_has_it_and_another_source_gets_the_prepared_tree(world):
     world.push({"csrc/norm.cu": "broken"})
     write_files(world.home / ".work", {"compile_commands.json": "mine"})

@@ -33,6 +33,7 @@ def script_in(said):
     return Path(re.search(r"To run the failing command again.*: (\S+)", said)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["none", "sccache"])
 def test_the_first_error_comes_at_once_with_the_projects_line_and_can_be_run_again(world, cache):
     project, log, room = world.home / "my scatter", world.root / "stub.log", world.root / "room"
@@ -59,6 +60,7 @@ def test_the_first_error_comes_at_once_with_the_projects_line_and_can_be_run_aga
     assert not script.parent.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["cache", "a cache (unusual)"])
 def test_lines_are_those_of_the_users_folder_before_its_patches_and_the_next_build_clears_up(world, cache):
     own, patch = world.home / "own", "patches/apex/1-add.patch"
@@ -81,6 +83,7 @@ def test_lines_are_those_of_the_users_folder_before_its_patches_and_the_next_bui
     assert not second.parent.exists()
 
 
+@pytest.mark.slow
 def test_a_probe_that_fails_neither_stops_the_build_nor_is_taken_for_its_error(world):
     probe = """
 import subprocess, tempfile
@@ -96,6 +99,7 @@ for folder in (tempfile.mkdtemp(), "."):
     assert "\ncsrc/norm.cu:1:14: error: " in said and "unsupported" not in said
 
 
+@pytest.mark.slow
 def test_a_compiler_that_ends_without_a_message_is_named_with_its_file(world):
     write_files(world.home / "ext", FILES | {"csrc/kernel.cu": "// stub: exit 3\n"})
     said = world.run("build", "--project", "./ext", code=1).said

@@ -2,11 +2,14 @@
 
 import tarfile
 
+import pytest
+
 from apex_wheels.compile.progress import progress
 from apex_wheels.compile.standalone.system import locked
 from tests.support.world import wait_for
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_compiler_slot_shows_as_such(world):
     world.env["APEX_WHEELS_CACHE"] = str(cache := world.root / "cache")
     world.run("build")
@@ -18,6 +21,7 @@ def test_a_wait_for_a_compiler_slot_shows_as_such(world):
     assert build.returncode == 0
 
 
+@pytest.mark.slow
 def test_the_tests_that_travel_follow_the_recipe_and_must_exist(world):
     world.push({"more/test_more.py": ""})
     world.run("build")

@@ -142,6 +142,7 @@ def test_another_rocm_on_the_library_path_is_named_with_torchs_own(user, world, 
     assert user(prebuilt(), env={"LD_LIBRARY_PATH": (user.site / own).parent})["ok"]
 
 
+@pytest.mark.slow
 def test_a_missing_device_package_comes_with_the_line_that_adds_it(user, world):
     index = Index(world.root / "multi-arch")
     index.add("rocm-sdk-device-gfx942", "7.2.4")
@@ -167,6 +168,7 @@ def test_a_missing_device_package_comes_with_the_line_that_adds_it(user, world):
     assert "has no device-gfx950 extra" in found["device packages"]
 
 
+@pytest.mark.slow
 def test_the_discrete_gpu_is_chosen_beside_an_integrated_one(user, world, monkeypatch):
     nodes = {"1/properties": "simd_count 4\ngfx_target_version 100306\n"}
     write_files(world.root / "nodes", nodes)
@@ -184,6 +186,7 @@ def test_the_discrete_gpu_is_chosen_beside_an_integrated_one(user, world, monkey
     assert user(prebuilt("gfx90a"), gfx=None, env={"HSA_OVERRIDE_GFX_VERSION": "9.0.10"})["ok"]
 
 
+@pytest.mark.slow
 def test_the_install_line_fits_the_python_the_torch_and_the_gpu(user, world, call):
     dist = world.home / ".work" / "dist"
     wheel = make_result(dist, PYTHON)
@@ -219,6 +222,7 @@ def test_what_is_no_python_is_refused(call):
     assert "is not a working Python" in call("doctor", "--interpreter", "true", code=2)
 
 
+@pytest.mark.slow
 def test_a_machine_that_builds_need_not_test(world, call):
     assert list(lacks(call.json("doctor"))) == ["GPU of gfx94X-dcgpu"]
     assert "Fix: Copy the cell's result folder" in call("doctor", "--need", "test", code=1)

@@ -48,6 +48,7 @@ def choose(world, pins):
     return choose
 
 
+@pytest.mark.slow
 def test_a_build_stops_until_it_can_be_had(world, call, channel, pins):
     env = locked_with(world, call, pins)
     (channel / PACKAGE).rename(world.root / "away")

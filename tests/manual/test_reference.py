@@ -23,6 +23,7 @@ EXAMPLES = re.findall(r"(?s)```toml\n(?!\[only_for\])(.*?)```", MANUAL)
 REGENERATE = "Run `./dev python -m tools.reference`."
 # With these, a build talks to its own compiler launcher.
 INTERNAL_VARIABLES = {"CC", "COMPILER", "EVENTS", "IDENTITY", "MISS", "NOTE", "PREPROCESSING", "READS", "STEP"}
+INTERNAL_VARIABLES |= {"SKIPS"}  # and with this, the smoke test to its pytest plugin
 FLAGS_OF_OTHER_PROGRAMS = {"--extra-index-url", "--cpp_ext", "--use_fast_math", "--download-only", "--steps"}
 
 

@@ -112,6 +112,7 @@ def test_clean_spares_what_cannot_be_made_again(world, dist, call):
     assert len(list(world.home.glob(".work/index/dev/v2/*/*.whl"))) == 3
 
 
+@pytest.mark.slow
 def test_clean_spares_every_kind_of_edit(world, call):
     world.push({".gitignore": "*.log\n"})
     call("patch")

@@ -1,9 +1,12 @@
 """`doctor --upstream`: real git origins, and an index on loopback."""
 
+import pytest
+
 from tests.support.world import CELL, PYTHON
 from tools.mirror.server import serve
 
 
+@pytest.mark.slow
 def test_it_says_what_each_cell_would_get_and_builds_nothing(world, call):
     pinned = world.push({"op_builder/all_ops.py": ""})
     world.index.add_torch(rocm="7.11.0a20260302", pythons=["3.9"])
@@ -26,6 +29,7 @@ def test_it_says_what_each_cell_would_get_and_builds_nothing(world, call):
     assert not list(world.home.rglob("lock.json"))
 
 
+@pytest.mark.slow
 def test_it_names_what_is_missing_and_goes_on_with_the_other_cells(world, call):
     world.configure("environment", wait_seconds=3600)
     world.pin("a" * 40, "release/2.10")

@@ -3,10 +3,13 @@ import os
 import shutil
 import zipfile
 
+import pytest
+
 from apex_wheels.package.sbom import SBOM, _version_in
 from tests.support.world import git
 
 
+@pytest.mark.slow
 def test_a_wheel_lists_what_it_was_made_from_and_nothing_of_this_machine(world, call):
     call("build")
     manifest, content = world.manifest(), world.wheel().read_bytes()

@@ -17,6 +17,7 @@ def outcomes(world):
     return {name: stage["outcome"] for name, stage in world.manifest()["stages"].items()}
 
 
+@pytest.mark.slow
 def test_from_a_nox_session_to_a_staged_wheel(world):
     hostile = {"PYTORCH_ROCM_ARCH": "gfx906", "BUILD_VERSION": "9", "CFLAGS": "--no-such-flag", "CPATH": "/nowhere"}
     assert "built, not tested" in world.run("-s", f"build_apex-{PYTHON}-release2.9", nox=True, env=hostile).said
@@ -45,6 +46,7 @@ def test_from_a_nox_session_to_a_staged_wheel(world):
     assert world.json("publish", "--dev", "--staging")["published"][0]["sha256"] == sha256_of(wheel)
 
 
+@pytest.mark.slow
 def test_a_failed_build_shows_the_first_error_and_keeps_a_manifest_but_no_older_wheel(world):
     write_files(world.result(), {"apex-1.9.0-yesterday.whl": "old", "smoke.json": "{}"})
     world.push({"csrc/norm.cu": "#warning harmless\nint broken() { return undeclared; }\n"})
@@ -55,18 +57,21 @@ def test_a_failed_build_shows_the_first_error_and_keeps_a_manifest_but_no_older_
     assert not list(world.result().glob("*.whl")) and not (world.result() / "smoke.json").exists()
 
 
+@pytest.mark.slow
 def test_a_wheel_without_a_declared_op_fails_by_name(world):
     world.push({"setup.py": SETUP_PY.replace("# more", 'del ops["amp_C"]')})
     assert "amp_C" in world.run("build", code=1).said.partition("failed its audit")[2]
     world.run("publish", "--dev", "--staging", code=3)
 
 
+@pytest.mark.slow
 def test_a_pin_from_another_release_is_refused_before_anything_is_installed(world):
     world.push({"version.txt": "\ufeff1.11.0\r\n"})
     assert "release/2.9 pairs with apex 1.9, but version.txt says 1.11.0" in world.run("build", code=1).said
     assert "environment" not in outcomes(world)
 
 
+@pytest.mark.slow
 def test_a_missing_python_fails_the_session(world):
     world.configure("matrix", pythons=["3.99"])
     said = world.run("-s", "build_apex-3.99-release2.9", nox=True, code=1).said
@@ -91,6 +96,7 @@ def test_an_unreachable_upstream_is_exit_4(world):
     assert "s3cret" not in said + (world.home / ".work" / "lock.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("torch", "hipcc", "rocm", "cause"),
     [

@@ -57,6 +57,7 @@ def test_a_damaged_repository_is_fetched_again_and_the_checkout_around_it_is_unt
     assert state_of(world.home) == before
 
 
+@pytest.mark.slow
 def test_a_damaged_environment_or_digest_is_made_again_and_the_wheel_keeps_its_name(world, call):
     world.env["APEX_WHEELS_CACHE"] = cache = world.root / "cache"
     call("build")
@@ -101,6 +102,7 @@ def test_an_environment_that_a_run_is_using_stays(tmp_path, environments):
     assert all(folder.exists() for folder in environments.values())
 
 
+@pytest.mark.slow
 def test_a_build_removes_the_environment_of_a_torch_that_is_no_longer_used(world, call):
     world.env["APEX_WHEELS_CACHE"] = cache = world.root / "cache"
     write_files(old := cache / "envs" / ("a" * 16), {READY: ""})

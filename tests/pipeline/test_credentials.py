@@ -47,6 +47,7 @@ def files_with_a_secret(*folders):
     return [path for path in paths if b"s3cret" in content(path)]
 
 
+@pytest.mark.slow
 def test_no_setting_leaks_and_a_replay_gives_each_server_its_own_login(world, call, url_of):
     helper = make_wheel(world.root / "files", "helper", "1.0")
     requirement, unused = f"helper @ {url_of('files', f'/{helper.name}')}", url_of("unused")
@@ -79,6 +80,7 @@ def test_no_setting_leaks_and_a_replay_gives_each_server_its_own_login(world, ca
     assert "compile-again" in said and "s3cret" not in said and not files_with_a_secret(world.home / ".work", cache)
 
 
+@pytest.mark.slow
 def test_an_origin_given_as_a_flag_does_not_leak(world, call, url_of):
     said = call("build", "--gitrepo-origin", url_of("apex")) + call("publish", "--dev", "--staging")
     assert "s3cret" not in said and not files_with_a_secret(world.home / ".work")
@@ -98,6 +100,7 @@ def test_a_password_that_could_not_be_told_from_the_path_is_refused_unprinted(wo
     assert "cret" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_on_a_terminal_git_asks_for_the_login(world, call, url_of):
     world.configure("projects.pytorch", origin=redact(url_of("pytorch")))
     assert "credential helper" in call("checkout", code=4)
@@ -118,6 +121,7 @@ def test_on_a_terminal_git_asks_for_the_login(world, call, url_of):
     assert (world.tree / "setup.py").is_file()
 
 
+@pytest.mark.slow
 def test_patience_with_a_slow_origin_is_a_setting(world, call):
     world.env["GIT_ALLOW_PROTOCOL"] = "file:http"
     for patience, code in ((1, 4), (60, 0)):

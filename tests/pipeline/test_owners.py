@@ -33,6 +33,7 @@ def test_only_its_owner_asks(question):
     assert {name for name in names if not name.startswith(owners)} == set()
 
 
+@pytest.mark.slow
 def test_a_new_vendor_source_of_torch_and_project_build_a_wheel_together(world):
     tool = shutil.copytree(PACKAGE, world.root / "tool" / "sessions" / "apex_wheels")
     shutil.copy(REPOSITORY / "pyproject.toml", world.root / "tool")

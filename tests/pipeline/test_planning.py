@@ -45,6 +45,7 @@ def test_a_lock_takes_the_whole_matrix_and_a_broken_branch_takes_no_job(world, c
     assert "No cell could be locked" in call("lock", "--torch", "2.8", code=4)
 
 
+@pytest.mark.slow
 def test_diff_finds_a_wheel_that_was_published_just_before_the_lock(world, call, monkeypatch):
     make_result(world.home / ".work" / "dist", PYTHON)
     for module, microsecond in (("publish.catalog", 100_000), ("plan.resolve", 900_000)):
@@ -89,6 +90,7 @@ def test_families_that_azure_would_spell_alike_stay_apart():
     assert len(names) == 3 and max(map(len, names)) <= 100
 
 
+@pytest.mark.slow
 def test_diff_names_commits_packages_and_patches(world, call):
     first = git(world.apex, "rev-parse", "HEAD")
     call("lock", "--out", "old.json")
@@ -118,6 +120,7 @@ def test_diff_names_commits_packages_and_patches(world, call):
     assert f"{first[:12]} -> {last[:12]}" in said and "subjects cannot be fetched" in said
 
 
+@pytest.mark.slow
 def test_diff_takes_each_cells_last_good_wheel_from_a_channel(world, call):
     def publish(python, patch, *flags):
         dist, torch = world.home / ".work" / "dist", {"torch": f"2.9.{patch}"}
@@ -151,6 +154,7 @@ def test_diff_refuses_what_it_cannot_compare(world, call):
     assert "Cannot read" in call("diff", "a.json", "absent.json", code=2)
 
 
+@pytest.mark.slow
 def test_the_patch_check_tells_branches_apart_without_an_index(world, call):
     notes = (world.apex / "notes.txt").read_text()
     for branch, line in (("2.10", "five"), ("2.11", "other")):

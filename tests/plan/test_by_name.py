@@ -40,6 +40,7 @@ def locked(call, *flags, **options):
     return lock["sources"]["release/2.9"]["projects"]["tiny_ext"]
 
 
+@pytest.mark.slow
 def test_a_name_takes_the_newest_release_and_a_version_takes_that_one(releases, call):
     files = {version: releases.add(version) for version in ("1.9", "1.10", "1.2", "2.0rc1")}
     files["1.11"] = releases.add("1.11", "data-yanked")
@@ -48,6 +49,7 @@ def test_a_name_takes_the_newest_release_and_a_version_takes_that_one(releases, 
         assert (source["version"], source["sha256"], source["chosen_by"]) == (version, sha256_of(files[version]), "pin")
 
 
+@pytest.mark.slow
 def test_a_recipe_follows_new_releases_and_its_lock_does_not(world, releases, call):
     world.configure("projects.tiny_ext", distribution="tiny-ext")
     world.configure("matrix", projects=["tiny-ext"])

@@ -126,6 +126,7 @@ def test_output_stays_text():
     assert shown == "?[2J https://host/x\n  : :error::x # #vso[task.complete]"
 
 
+@pytest.mark.slow
 def test_sessions_have_their_exact_names_and_bare_nox_runs_only_the_light_ones(tmp_path):
     def nox(*arguments):
         said = subprocess.check_output([sys.executable, "-m", "nox", "-l", "--json", *arguments], cwd=REPOSITORY)
@@ -143,6 +144,7 @@ def test_a_bare_nox_installs_what_the_project_needs():
     assert tomllib.loads(header)["dependencies"] == project["dependencies"]
 
 
+@pytest.mark.slow
 def test_the_command_line(world):
     cells = world.json("matrix", "--python", "3.14", "--torch", "2.8,2.9")
     assert cells == [

@@ -127,6 +127,7 @@ def test_a_private_index_that_refuses_is_not_taken_for_an_empty_one(world, lock)
     assert "asks for credentials" in problem.cause and "wrong" not in problem.cause
 
 
+@pytest.mark.slow
 def test_a_requirements_password_serves_the_install_and_reaches_no_lock_or_log(world, call):
     Index(world.root / "private").add("helper", "1")
     with serve(world.root / "private", login="me:it's3cret") as private:
@@ -172,11 +173,13 @@ def test_a_version_without_its_rocm_part_gets_the_newest_whole_build_of_it(world
     assert lock().packages_of(CELL).torch == f"2.9.1+rocm{MARCH_1}"
 
 
+@pytest.mark.slow
 def test_an_index_that_is_busy_for_a_moment_is_asked_again(world, lock, bucket):
     bucket.errors += [503, 429]
     assert lock().packages_of(CELL).rocm == "7.2.4" and bucket.errors == []
 
 
+@pytest.mark.slow
 def test_a_set_that_is_being_published_is_waited_for_until_it_is_whole_or_time_is_up(world, lock, naps):
     today = f"7.14.0a{datetime.now(UTC):%Y%m%d}"
     world.index.add_torch(rocm=today)
@@ -206,6 +209,7 @@ def test_what_an_upstream_just_does_not_have_is_not_waited_for(world, lock, naps
     assert f"{bucket.url}/gfx90a/: it has no ROCm torch for release/2.9" in locked.problem_of(no_family).cause
 
 
+@pytest.mark.slow
 def test_a_general_package_comes_from_wherever_it_has_a_wheel(world, lock, default_index):
     for name in ("numpy", "helper"):
         world.index.add(name, "2.2.6", tag="cp312-cp312-linux_x86_64")
@@ -291,6 +295,7 @@ def test_exclude_newer_leaves_the_torch_index_alone_and_is_named_when_it_hurts(w
     assert "UV_EXCLUDE_NEWER" in lock().problem_of(CELL).hint
 
 
+@pytest.mark.slow
 def test_the_default_index_of_a_named_uv_file_serves_beside_the_torch_index(world, lock, default_index, monkeypatch):
     default_index.add("helper", "1")
     world.configure("projects.apex", requires=["helper"])
@@ -304,6 +309,7 @@ def test_the_default_index_of_a_named_uv_file_serves_beside_the_torch_index(worl
     assert (installed(world, lock(), ["helper"]) / "helper-1.dist-info").is_dir()
 
 
+@pytest.mark.slow
 def test_pips_index_is_used_unless_uv_has_its_own(world, lock, default_index, monkeypatch):
     default_index.add("helper", "1")
     world.configure("projects.apex", requires=["helper"])
@@ -348,6 +354,7 @@ def test_without_ranges_a_wheel_is_read_for_its_metadata_only_once(world, lock, 
     assert "is damaged" in lock().problem_of(CELL).cause
 
 
+@pytest.mark.slow
 def test_a_wheel_without_a_hash_is_downloaded_once_and_checked_from_then_on(world, lock, bucket, monkeypatch):
     monkeypatch.setenv("UV_CACHE_DIR", str(world.root / "uv"))
     world.index.hashes = False
@@ -375,6 +382,7 @@ def test_a_wheel_without_a_hash_is_downloaded_once_and_checked_from_then_on(worl
     assert (installed(world, lock()) / "torch/bulk").exists()
 
 
+@pytest.mark.slow
 def test_the_manifest_keeps_the_first_hashes_and_they_change_no_wheel(world, call):
     world.index.hashes = False
     world.index.add_torch(), world.index.add_rocm()
@@ -387,6 +395,7 @@ def test_the_manifest_keeps_the_first_hashes_and_they_change_no_wheel(world, cal
     assert list(world.manifest()["lock"]["packages"].values()) == [packages]
 
 
+@pytest.mark.slow
 def test_the_lock_covers_what_the_wheel_requires(world, lock, default_index):
     world.push({"requirements.txt": "\ufeffcxxfilt>=0.2  # why\r\n\r\ntorch\r\n", "pyproject.toml": PYPROJECT})
     for name in ("cxxfilt", "tqdm"):
@@ -428,6 +437,7 @@ def test_settings_that_replaced_amds_indexes_reach_no_host_of_amds_and_lose_no_c
     assert urls["release/2.11"] == ["https://ours.invalid/"] and exclusion(config, cell) is None
 
 
+@pytest.mark.slow
 def test_every_default_cell_is_locked_from_pages_and_metadata_or_excluded(tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
         world, bucket = stack.enter_context(amd_world(tmp_path / "amd", nights=3, real_sizes=True))

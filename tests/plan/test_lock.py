@@ -55,6 +55,7 @@ def test_a_missing_pin_never_becomes_master(world, apex_of):
     assert "no row for apex" in apex_of().cause
 
 
+@pytest.mark.slow
 def test_therocks_flags(world, apex_of):
     first, second = git(world.apex, "rev-parse", "HEAD"), world.push({"new": "1"}, pin=False)
     git(world.apex, "tag", "-a", "v2", "-m", "v2")
@@ -180,6 +181,7 @@ def test_on_a_multi_arch_index_one_late_family_holds_back_no_other(world, lock):
     assert "amd-torch-device-gfx950" in locked.problem_of(OTHER_FAMILY).cause
 
 
+@pytest.mark.slow
 def test_a_private_bucket_index_works_and_its_password_is_not_stored(world, lock):
     class Bucket(http.server.SimpleHTTPRequestHandler):
         def send_head(self):

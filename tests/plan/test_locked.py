@@ -39,6 +39,7 @@ def job_of(world, locked):
     return Planner(Flags(), world.home).jobs(locked, [CELL])[0]
 
 
+@pytest.mark.slow
 def test_what_a_backend_asks_for_and_a_setup_works_out_is_locked_and_replayed(world, call, default_index):
     setup = SETUP.replace("setup(name", "setup(install_requires=['-'.join(['for', 'running'])], name")
     pyproject = '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]\n'

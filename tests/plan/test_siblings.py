@@ -43,6 +43,7 @@ def test_projects_that_need_each_other_are_both_built(world, lock_of):
     assert set(lock.projects_of(entry.cell)) == {"apart", "quiet"}
 
 
+@pytest.mark.slow
 def test_a_job_holds_the_projects_that_need_each_other(lock_of):
     lock = lock_of()
     whole = Group(tuple(entry.cell for entry in lock.cells.values()), lock.projects)

@@ -80,6 +80,7 @@ def test_shallow_projects_fit_too_and_are_ordered_by_time(distribution, torch):
     assert len(f"{distribution}-{newer.full()}-cp312-cp312-manylinux_2_28_x86_64.whl") <= 134
 
 
+@pytest.mark.slow
 def test_short_names_fall_into_place_among_published_ones_for_pip_and_uv(tmp_path):
     def published(rocm="10.1.0.nightly.20260807", torch="2.15.0.nightly.0", depth=1432):
         return Version(

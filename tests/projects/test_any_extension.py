@@ -50,6 +50,7 @@ def manifest(world):
     return json.loads((result(world) / "manifest.json").read_text())
 
 
+@pytest.mark.slow
 def test_an_sdist_is_built_tested_and_staged_with_no_settings_but_never_released(world, call):
     make_testable(world)
     write_sdist(world.home / "tiny.tar.gz")
@@ -81,6 +82,7 @@ def test_an_sdist_is_built_tested_and_staged_with_no_settings_but_never_released
     assert [each["wheel"] for each in call.json("publish", "--dev")["published"]] == [wheel.name]
 
 
+@pytest.mark.slow
 def test_a_patch_is_made_with_the_patch_commands(world, call):
     write_sdist(world.home / "tiny.tar.gz", FILES | {"csrc/kernel.cu": "#error not for ROCm\n"})
     call("patch", "--project", "tiny.tar.gz")
@@ -92,6 +94,7 @@ def test_a_patch_is_made_with_the_patch_commands(world, call):
     assert [patch["outcome"] for patch in manifest(world)["patches"]] == ["applied"]
 
 
+@pytest.mark.slow
 def test_a_downloaded_wheel_is_not_passed_off_as_ours(world, call):
     library = binaries.library(binaries.defining("older"))
     world.index.add("tiny-ext", "2.0", {"tiny_ext/_C.so": library})
@@ -116,6 +119,7 @@ def test_a_downloaded_wheel_is_not_passed_off_as_ours(world, call):
     assert 'env.TINY_FORCE_BUILD = "TRUE"' in said and not list(result(world).glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_a_library_from_elsewhere_needs_the_recipes_leave_and_a_stripped_one_does_not(world, call):
     files = with_setup(AFTER_THE_BUILD) | {"vendor.bin": binaries.library(binaries.defining("vendor"))}
     write_files(world.home / "tiny", files)
@@ -140,12 +144,14 @@ def test_a_build_that_would_be_in_vain_compiles_nothing(world, call, change, com
     assert "compiled {" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_a_recipe_that_lacks_the_switch_is_told_of_it(world, call):
     commit(world.root / "tiny", FILES, branch="main")
     world.configure("projects.tiny_ext", distribution="tiny-ext", origin=(world.root / "tiny").as_uri())
     assert 'set env.FORCE_CUDA = "1" under [projects.tiny_ext]' in call("build", "--project", "tiny_ext", code=1)
 
 
+@pytest.mark.slow
 def test_the_projects_metadata_outranks_a_stray_version_file(world, call):
     commit(world.root / "tiny", FILES | {"version.txt": "9.9"}, branch="main")
     call("build", "--project", (world.root / "tiny").as_uri())
@@ -162,6 +168,7 @@ PURE = {
 }
 
 
+@pytest.mark.slow
 def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_its_kernels(world, call):
     write_files(world.home / "tiny", PURE)
     world.configure("build", version_style="therock")
@@ -174,6 +181,7 @@ def test_a_pure_python_project_keeps_its_tag_and_requirements_unless_it_skipped_
     assert "GPU sources such as csrc/kernel.cu" in call("build", "--project", "./tiny", code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("when", "code"), [("True", 2), ("'bdist_wheel' in os.sys.argv", 1)])
 def test_a_torch_that_only_the_build_names_is_not_overwritten(world, call, when, code):
     """The lock leaves the cell out if the backend tells it in time. Otherwise the finished wheel is refused."""
@@ -184,6 +192,7 @@ def test_a_torch_that_only_the_build_names_is_not_overwritten(world, call, when,
     assert re.search(r"requires torch>=2\.10, and th(e|is) cell has torch 2\.9\.1", said)
 
 
+@pytest.mark.slow
 def test_a_missing_program_or_header_gets_the_hint_that_fits(world, call):
     write_files(world.root / "bin", {"protoc": "#!/bin/sh\n"})
     path = {"PATH": f"{world.root / 'bin'}:{os.environ['PATH']}"}
@@ -197,6 +206,7 @@ def test_a_missing_program_or_header_gets_the_hint_that_fits(world, call):
     call("build", "--project", "tiny_ext", env=path)
 
 
+@pytest.mark.slow
 def test_an_extension_that_links_to_another_waits_for_it_and_finds_it_when_installed(world, call):
     more = """
 from setuptools import Extension
@@ -216,6 +226,7 @@ extensions.insert(0, Extension("tiny_ext.libcore", ["csrc/core.cpp"]))
     assert "libcore.so" in libraries[0]["needed"] and libraries[0]["runpath"] == ["$ORIGIN"]
 
 
+@pytest.mark.slow
 def test_a_relative_include_folder_is_found(world, call):
     files = with_setup("extensions[0].include_dirs.append('vendor')")
     write_files(world.home / "tiny", files | {"csrc/module.cpp": "#include <far.h>\n", "vendor/far.h": ""})

@@ -81,6 +81,7 @@ def test_a_folder_of_a_project_with_a_recipe_keeps_that_recipe(world, call):
     assert recipe["ops"] == ["amp_C", "fused_layer_norm_cuda"]
 
 
+@pytest.mark.slow
 def test_an_origin_gives_its_default_branch_or_its_newest_tag(world, call):
     origin, commits = world.root / "tiny", {}
     for tag in ("v1.9.0", "v1.10.0", "v1.2.0", "v1.11.0rc1", "very-old"):
@@ -96,6 +97,7 @@ def test_an_origin_gives_its_default_branch_or_its_newest_tag(world, call):
     assert "has no release tag like v2.*" in call("checkout", "--project", "tiny_ext", code=4)
 
 
+@pytest.mark.slow
 def test_an_sdist_is_fetched_by_hash_and_a_lock_replays_it_on_another_machine(world, call, tmp_path):
     file = write_sdist(tmp_path / "tiny_ext-2.1.2.tar.gz", FILES | {".gitignore": "*.cu\n", ".git/config": "?"})
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)

@@ -116,6 +116,7 @@ def user(tmp_path):
 both_styles = pytest.mark.parametrize("style", ["classic", "jit"])
 
 
+@pytest.mark.slow
 def test_upstreams_loader_alone_needs_a_rocm_home_and_fails_on_a_new_torch(user):
     user.install_apex("jit", finished=False)
     user.install_build_tools()
@@ -222,6 +223,7 @@ def test_a_jit_op_compiles_after_torch_and_the_builder_have_concluded_that_there
     assert call["sdk"] == str(user.site / "_rocm_sdk_devel") and "-D__HIP_PLATFORM_AMD__=1" in call["host"]
 
 
+@pytest.mark.slow
 def test_a_jit_op_follows_the_users_targets_and_otherwise_checks_the_gpu(user):
     user.install_apex("jit")
     user.install_build_tools()

@@ -4,6 +4,8 @@ import re
 import shlex
 import zipfile
 
+import pytest
+
 from tests.support.world import SETUP_PY
 
 SOFTMAX, ROTARY = "scaled_softmax_cuda", "fused_rotary_positional_embedding"
@@ -31,6 +33,7 @@ ALL_OPS = {{builder.NAME: builder() for builder in (Softmax, Rotary)}}
 """
 
 
+@pytest.mark.slow
 def test_an_optional_op_is_prebuilt_where_it_can_be_and_else_the_error_gives_the_command_without_it(world):
     world.index.add("setuptools", "80.0")  # a JIT-style wheel requires it
     setup_py = SETUP_PY.replace("# more", AS_ASKED).replace('["apex"]', '["apex", "apex.op_builder"]')
@@ -47,6 +50,7 @@ def test_an_optional_op_is_prebuilt_where_it_can_be_and_else_the_error_gives_the
     assert world.manifest()["ops"]["prebuilt"] == ["amp_C", "fused_layer_norm_cuda"]
 
 
+@pytest.mark.slow
 def test_the_manifest_lists_the_mends_that_the_wheel_has_a_use_for_and_a_setting_turns_them_off(world):
     def shipped():
         return [name for name in zipfile.ZipFile(world.wheel()).namelist() if "/mends/" in name]

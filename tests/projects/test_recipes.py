@@ -129,6 +129,7 @@ def test_triton_is_the_build_of_the_pinned_commit_for_the_same_rocm(stack):
     assert (packages.rocm, packages.triton) == ("7.2.4", f"3.5.1+git{TRITON_COMMIT[:8]}.rocm7.2.4")
 
 
+@pytest.mark.slow
 def test_pins_come_from_the_torch_that_is_built_and_nightly_takes_its_own_branches(stack):
     world = stack.world
     older_torch, older_vision = (git(origin, "rev-parse", "HEAD") for origin in (world.pytorch, stack.vision))
@@ -142,6 +143,7 @@ def test_pins_come_from_the_torch_that_is_built_and_nightly_takes_its_own_branch
     assert [lock.sources_of(nightly).projects[name].commit for name in lock.projects] == tips
 
 
+@pytest.mark.slow
 def test_submodules_are_checked_out_patched_saved_and_converted(stack, capsys):
     call = Call(stack.world, capsys)
     world, tree = stack.world, stack.tree

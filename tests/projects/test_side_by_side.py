@@ -4,6 +4,8 @@ import json
 import venv
 from importlib.metadata import distributions
 
+import pytest
+
 from apex_wheels.system.workspace import exclusive
 from tests.support import binaries
 from tests.support.extension import FILES
@@ -11,6 +13,7 @@ from tests.support.results import TORCH
 from tests.support.world import CELL, commit, wait_for, write_files
 
 
+@pytest.mark.slow
 def test_two_projects_share_one_torch_and_neither_waits_for_the_other(world, call):
     world.env["APEX_WHEELS_CACHE"] = cache = world.root / "cache"
     world.index.add("helper", "1.0", {"helper.py": ""})
@@ -33,6 +36,7 @@ def test_two_projects_share_one_torch_and_neither_waits_for_the_other(world, cal
     assert len(list(cache.glob("envs/*/lib/*/site-packages/helper.py"))) == 1
 
 
+@pytest.mark.slow
 def test_a_shared_torch_does_not_bring_another_locks_versions(world, call):
     world.env["APEX_WHEELS_CACHE"] = cache = world.root / "cache"
     world.index.add("rocm-sdk-core", "7.2.4", requires=["helper"])
@@ -66,6 +70,7 @@ def test_doctor_examines_any_installed_project(world, call):
     assert "no code for gfx950 in torch_scatter/_scatter_cuda.so" in call(*words, "gfx950", code=1)
 
 
+@pytest.mark.slow
 def test_hipify_lists_left_over_names_only_in_files_that_an_op_compiles(world, call):
     setup = """
 CUDAExtension("amp_C", ["csrc/adam.cu"])

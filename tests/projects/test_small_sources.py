@@ -19,6 +19,7 @@ def wheel_of(world):
     return wheel
 
 
+@pytest.mark.slow
 def test_a_build_sees_the_tag_that_its_lock_saw(world, call):
     setup = SETUP.replace("def find_version():", "def find_version():\n    " + ASKS_GIT.replace("\n", "\n    "))
     commit(origin := world.root / "tiny", FILES | {"setup.py": setup})

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import unquote
 
+import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -214,6 +215,7 @@ class Channel(RuleBasedStateMachine):
         assert self.offered(INDEX) <= {version for _, version in self.passed}
 
 
+@pytest.mark.slow
 def test_rules_hold_after_every_step():
     chosen = settings(
         max_examples=HISTORIES,

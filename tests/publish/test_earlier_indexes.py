@@ -55,6 +55,7 @@ def assert_nothing_was_forgotten(desk, site):
     assert "the same --under command" in desk.dev("publish", code=3).err
 
 
+@pytest.mark.slow
 def test_repair_removes_every_leak_and_keeps_the_wheels_installable(earlier, desk, site, fresh):
     before, leaks = site.snapshot(), leaking(site)
     outcome = desk.dev("verify-index", "--json", code=1)

@@ -109,6 +109,7 @@ def test_an_untested_wheel_is_explained_to_the_visitor(desk, site, build):
     assert "Staging only" in page.header.text and "/v2-staging/" in page.header.code.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["fails", "is yanked"])
 def test_a_released_wheel_that_is_taken_back_is_offered_nowhere(desk, site, build, user, doctor, how):
     def install():

@@ -43,6 +43,7 @@ def published(desk, build):
     return wheels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 def test_an_empty_environment_gets_the_newest_wheel_with_its_torch(published, site, install, user, installer):
     if installer == "pip":
@@ -55,6 +56,7 @@ def test_an_empty_environment_gets_the_newest_wheel_with_its_torch(published, si
     assert len(report["checks"]) >= 5 and all(check["ok"] for check in report["checks"])
 
 
+@pytest.mark.slow
 def test_the_installed_torch_decides_and_is_not_fetched_again(published, install, user, upstream):
     user.run(f"uv pip install --no-deps --index-url {upstream.url}/amd/ torch=={OLD_TORCH}")
     shutil.rmtree(upstream.folder / "amd/torch")
@@ -80,6 +82,7 @@ def test_gfx_names_a_family_or_a_chip(published, install, name):
     assert install("--gfx", name, "--dry", "--json").json["wheel"].startswith("apex-9+gpu")
 
 
+@pytest.mark.slow
 def test_a_family_that_only_the_publisher_knows_can_be_named(published, site, desk, install):
     (site.root / "v2/gfx950-dcgpu").rename(site.root / "v2/theirs")
     desk.dev("verify-index", "--repair")

@@ -31,6 +31,7 @@ def offered(site):
     return [each.version for each in site.packages().values() if not each.is_yanked]
 
 
+@pytest.mark.slow
 def test_each_of_eight_patches_reaches_users_whatever_its_digest(desk, site, build, users, fresh, public):
     lines = []
     for digest in "gahbfcde":
@@ -44,6 +45,7 @@ def test_each_of_eight_patches_reaches_users_whatever_its_digest(desk, site, bui
     assert users(["uv pip"]) == {f"{OLD}.hd"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "then"),
     [
@@ -71,6 +73,7 @@ def test_a_wheel_for_an_older_torch_wins_only_for_those_who_name_that_torch(desk
     assert "1.10+a" not in offered(site)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pythons", [">=3.10", ">=3.11"])
 def test_a_pure_wheel_is_not_outranked_by_an_earlier_one_from_another_python(desk, site, build, users, public, pythons):
     build("3.10", version=f"{OLD}.hz", pure=True), build(version=f"{OLD}.hy", pure=True)

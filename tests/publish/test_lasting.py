@@ -111,6 +111,7 @@ def test_the_publishers_netrc_does_not_help_the_check(desk, build, public, tmp_p
     assert "answers 401" in the_problem(desk, wheel)
 
 
+@pytest.mark.slow
 def test_with_torch_copies_each_file_once_and_the_lines_outlive_the_upstream(
     desk, site, build, fresh, upstream, public
 ):
@@ -179,6 +180,7 @@ def test_a_private_torch_index_is_copied_with_the_settings_password(desk, site, 
     assert not [key for key in site.snapshot() if b"secret" in (site.root / key).read_bytes()]
 
 
+@pytest.mark.slow
 def test_prune_removes_a_copy_with_the_last_wheel_that_needs_it(desk, site, build, upstream):
     build()
     desk.dev("publish", "--with-torch", "--staging")

@@ -26,6 +26,7 @@ def test_with_two_indexes_the_default_one_supplies_rocm(upstream, fresh):
     assert found["rocm"] == (ROCM, "pypi")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", INSTALLERS)
 def test_a_wheels_line_takes_torch_and_rocm_only_from_their_index(desk, site, build, fresh, upstream, installer):
     build()
@@ -36,6 +37,7 @@ def test_a_wheels_line_takes_torch_and_rocm_only_from_their_index(desk, site, bu
     assert "403" in fresh().run(f"{wheel[installer]} --no-cache-dir", ok=False)
 
 
+@pytest.mark.slow
 def test_the_pages_pyproject_and_requirements_give_the_same(desk, site, build, fresh, public):
     build()
     desk.dev("publish")
@@ -47,6 +49,7 @@ def test_the_pages_pyproject_and_requirements_give_the_same(desk, site, build, f
         assert user.run(line) == whole_set()
 
 
+@pytest.mark.slow
 def test_the_shared_form_is_short_and_holds_for_every_python(desk, site, build, fresh, public):
     for python in PYTHONS:
         build(python, version=f"{OLD}.py{python}")
@@ -100,6 +103,7 @@ def test_a_family_gets_its_chips_shared_device_packages_and_no_others(desk, buil
     assert devices == {"gfx1200": "amd", "gfx1201": "amd", "gfx12_0": "amd"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", INSTALLERS)
 def test_no_index_supplies_a_torch_that_must_be_installed_already(desk, build, fresh, upstream, installer):
     build(packages={"torch": OLD_TORCH, "installed": True})
@@ -109,6 +113,7 @@ def test_no_index_supplies_a_torch_that_must_be_installed_already(desk, build, f
     assert user.run(line) == before | {"apex": (OLD, "us"), "cxxfilt": ("0.3", "pypi")}
 
 
+@pytest.mark.slow
 def test_a_torch_of_our_own_comes_from_our_index(desk, build, fresh, upstream):
     packages = locked(upstream.url) | {"torch": "source", "pins": (f"rocm=={ROCM}", f"rocm-sdk-core=={ROCM}")}
     options = {"projects": ("pytorch", "apex"), "packages": packages}
@@ -120,6 +125,7 @@ def test_a_torch_of_our_own_comes_from_our_index(desk, build, fresh, upstream):
     desk.dev("verify-index")
 
 
+@pytest.mark.slow
 def test_what_jit_ops_need_is_said(desk, site, build, fresh):
     build(jit=("syncbn", "mlp_cuda"))
     said, page = desk.dev("publish").out, BeautifulSoup(site.front_page(), "html.parser")
@@ -130,6 +136,7 @@ def test_what_jit_ops_need_is_said(desk, site, build, fresh):
     assert line in said and unpacking == "rocm-sdk init" and fresh().run(adding) == {"rocm_sdk_devel": (ROCM, "amd")}
 
 
+@pytest.mark.slow
 def test_a_wheel_of_the_first_release_has_no_line_until_its_torch_is_located(desk, site, build, fresh):
     wheel = build()
     desk.dev("publish")

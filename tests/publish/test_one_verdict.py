@@ -90,6 +90,7 @@ def test_a_repair_does_not_release_what_has_been_withdrawn_since_its_publisher_w
     desk.dev("verify-index")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["the catalogs", "the log", "one file of the log"])
 def test_failures_and_taken_names_outlive_damage(desk, other, site, lost):
     other.build(version="1.2+c")

@@ -58,6 +58,7 @@ def file_line(site, name, index=INDEX, installer="uv pip"):
     return f"{installer} install -r {site.url}{index}{name}-release2.9.txt"
 
 
+@pytest.mark.slow
 def test_both_opening_lines_install_a_channel_that_has_no_apex(desk, site, public, add, fresh, user):
     for name in TEAM:
         add(name)
@@ -87,6 +88,7 @@ def test_project_names_what_to_install(desk, add, install):
     assert "names of projects" in install("--project", "alpha==1", code=2).err
 
 
+@pytest.mark.slow
 def test_wheels_that_disagree_give_the_newest_torch_that_has_all(desk, site, add, install, fresh):
     add("alpha"), add("beta")
     desk.dev("publish")
@@ -130,6 +132,7 @@ def test_without_a_common_torch_nothing_is_installed(desk, site, add, install, f
     assert user.packages() == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("one_run", [True, False])
 def test_a_sibling_is_ours_in_every_line(desk, site, add, install, fresh, user, one_run):
     run = {"projects": ("torchsort", "ourlib")} if one_run else {}
@@ -183,6 +186,7 @@ def test_one_address_is_given_for_a_torch_that_only_some_wheels_copied(desk, sit
     assert set(ours(fresh().run(file_line(site, "all")))) == {"alpha", "beta"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", ["pip", "uv pip"])
 def test_the_line_for_an_installed_torch_takes_none_from_an_index(desk, site, add, fresh, installer):
     for name in ("alpha", "beta"):

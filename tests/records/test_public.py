@@ -47,6 +47,7 @@ def secretive(world):
     return world
 
 
+@pytest.mark.slow
 def test_no_setting_and_no_launcher_reaches_the_index(secretive):
     secretive.run("build", env=ON_A_GPU)
     secretive.run("publish", "--dev")
@@ -58,6 +59,7 @@ def test_no_setting_and_no_launcher_reaches_the_index(secretive):
         assert holding(secret, secretive.result()) == []
 
 
+@pytest.mark.slow
 def test_a_published_manifest_replays_with_the_same_settings_and_with_no_others(secretive, call):
     call("build")
     call("publish", "--dev", "--staging")

@@ -34,6 +34,7 @@ def released(world):
     return [sha256_of(wheel) for wheel in world.home.glob(".work/index/dev/v2/*/*.whl")]
 
 
+@pytest.mark.slow
 def test_a_deep_failure_outlives_a_rebuild_and_a_cut_copy_until_a_deep_pass(world, call):
     make_testable(world)
     (broken := world.root / "broken").touch()
@@ -130,6 +131,7 @@ def bench(world, call, monkeypatch):
     return Bench(world, call, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("today", ["build", "lock"])
 def test_yesterdays_wheel_is_not_published_when_todays_lock_fails(world, call, bench, today):
     assert bench.build() and bench.smoke()
@@ -141,6 +143,7 @@ def test_yesterdays_wheel_is_not_published_when_todays_lock_fails(world, call, b
     assert not released(world)
 
 
+@pytest.mark.slow
 def test_a_new_lock_holds_a_wheel_back_only_once_its_build_has_started(world, call, bench, monkeypatch):
     def stopped_at_once(*_, **__):
         raise process.Interrupted
@@ -155,6 +158,7 @@ def test_a_new_lock_holds_a_wheel_back_only_once_its_build_has_started(world, ca
     assert "another run" in refusal and "Run `invoke build`" in refusal
 
 
+@pytest.mark.slow
 def test_a_wheel_is_not_published_once_the_lock_has_moved_on(world, call, bench):
     assert bench.build() and bench.smoke()
     world.configure("projects.apex", env={"NEW_SETTING": "1"})
@@ -167,6 +171,7 @@ def test_a_wheel_is_not_published_once_the_lock_has_moved_on(world, call, bench)
     assert "another run" in call("publish", "--dev", code=3)
 
 
+@pytest.mark.slow
 def test_a_check_that_is_added_after_a_pass_runs_before_the_wheel_is_released(world, call):
     make_testable(world)
     world.run("build", env=ON_GPU)
@@ -179,6 +184,7 @@ def test_a_check_that_is_added_after_a_pass_runs_before_the_wheel_is_released(wo
     call("publish", "--dev", code=3)
 
 
+@pytest.mark.slow
 def test_a_build_does_not_leave_out_the_edits_in_the_checked_out_tree(world, call, bench):
     tree = Path(call.json("patch")["apex"]["path"])
     assert bench.build()
@@ -200,6 +206,7 @@ def test_a_build_that_fails_at_its_sources_is_still_shown_after_the_next_build(w
     assert outcomes == {"gfx950-dcgpu": "upstream", "gfx94X-dcgpu": "not tested"}
 
 
+@pytest.mark.slow
 def test_a_failed_rebuild_keeps_the_last_good_wheel_where_nothing_publishes_it(world, call, bench):
     assert bench.build() and bench.smoke()
     good = world.wheel().read_bytes()
@@ -213,6 +220,7 @@ def test_a_failed_rebuild_keeps_the_last_good_wheel_where_nothing_publishes_it(w
     assert call.json("status")[0]["outcome"] == "passed"  # the same bytes again, so their pass stands
 
 
+@pytest.mark.slow
 def test_a_build_that_cannot_check_its_environment_does_not_leave_the_old_result_green(world, call):
     call("build")
     call("build", code=1, env={"CXX": "no-such-compiler"})
@@ -235,6 +243,7 @@ def test_a_copy_from_before_the_failure_does_not_release_the_same_bytes(world, c
     assert not released(world)
 
 
+@pytest.mark.slow
 def test_a_pass_on_a_machine_that_never_saw_the_failure_does_not_lift_it(world, call, bench):
     untested, elsewhere = world.root / "untested", world.root / "elsewhere"
     assert bench.build()
@@ -272,6 +281,7 @@ def test_a_wheel_does_not_go_out_with_another_torch_than_it_was_built_against(wo
     call("status", "--require-tests", code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("since", ["nothing", "another wheel"])
 def test_clean_does_not_forget_a_failure(world, call, bench, since):
     assert bench.build() and bench.smoke()
@@ -300,6 +310,7 @@ def test_publish_and_status_select_by_project(world, call):
     assert "--project torchaudio: no result" in call("publish", "--dev", "--project", "apex,torchaudio", code=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_whatever_happens_status_and_publish_agree_and_no_failed_bytes_are_released(world, call, bench, seed):
     chance, saved, steps = random.Random(seed), world.root / "saved", []

@@ -68,6 +68,7 @@ def test_an_emulator_that_gives_no_gpu_tests_nothing(tmp_path):
     assert under(smoke_cell(tmp_path, gpus=[]), CLEAN).outcome == "not tested"
 
 
+@pytest.mark.slow
 def test_it_starts_the_projects_own_tests_too_and_finds_its_files_and_programs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my launcher.sh").write_text(f'basename "$3" >> {tmp_path}/started; exec "$@"')
@@ -89,6 +90,7 @@ def test_a_mistyped_launcher_is_no_verdict(text, said):
         ProbeLauncher.parse(text)
 
 
+@pytest.mark.slow
 def test_a_pass_under_a_launcher_neither_erases_a_pass_nor_lifts_a_failure(tmp_path):
     cell = smoke_cell(tmp_path)
     real = cell.run()
@@ -102,6 +104,7 @@ def test_a_pass_under_a_launcher_neither_erases_a_pass_nor_lifts_a_failure(tmp_p
     assert cell.run() == standing(cell)
 
 
+@pytest.mark.slow
 def test_what_only_a_launcher_can_see_outlives_a_plain_pass(tmp_path):
     cell = smoke_cell(tmp_path)
     sanitizer = ending(f'[ -e {tmp_path}/clean ] || echo "========= ERROR SUMMARY: 3 errors"')
@@ -134,6 +137,7 @@ def test_a_finding_in_the_projects_test_files_is_the_launchers_too(tmp_path):
     assert record.reason.endswith("in t/test_a.py.")
 
 
+@pytest.mark.slow
 def test_the_commands_on_a_machine_whose_only_gpu_is_emulated(world, call):
     make_testable(world)
     call("build")

@@ -71,6 +71,7 @@ def test_a_machine_without_pytest_fails_no_wheel(tmp_path):
     assert record.outcome == "not tested" and "need pytest" in record.reason
 
 
+@pytest.mark.slow
 def test_the_usual_level_does_not_clear_a_deep_failure(tmp_path):
     cell = smoke_cell(tmp_path, spec={"checks": {"cheap": "pass"}})
     cell.pack_tests({FILE: case("def test(self): self.fail()")})
@@ -79,6 +80,7 @@ def test_the_usual_level_does_not_clear_a_deep_failure(tmp_path):
     assert (again.outcome, again.level) == ("failed", "deep")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "skipping",
     [

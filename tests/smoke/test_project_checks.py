@@ -57,6 +57,7 @@ def test_a_check_that_a_limit_covers_runs_and_is_a_known_fault_only_if_it_fails(
     assert "Known fault: the weight" in (cell.folder / "smoke.xml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["os.abort()", BREAKS_THE_GPU, "import time; time.sleep(600)"])
 def test_a_known_fault_cannot_harm_other_checks(tmp_path, monkeypatch, harm):
     monkeypatch.setattr("apex_wheels.smoke.probe._LIMITED_SHARE", 1 / 300)

@@ -215,6 +215,7 @@ def test_a_crash_is_a_failure_of_its_own(tmp_path, code, said):
     assert junit_errors(cell) == 1
 
 
+@pytest.mark.slow
 def test_a_hang_times_out_and_leaves_no_process(tmp_path):
     hang = f"""
 import subprocess

@@ -22,6 +22,7 @@ def listed(folder, name):
     return load_config(folder).projects["apex"].smoke.test_files
 
 
+@pytest.mark.slow
 def test_it_reaches_a_builder_and_a_runner_that_lack_it_and_gates_the_wheel(world, call):
     make_testable(world).index.add("pytest", "8.0")  # the stand-in torch leads to this environment's own
     write_files(world.home, CONFTEST | {OURS: TEST.format(11)})
@@ -69,6 +70,7 @@ def test_a_file_that_cannot_travel_is_refused_at_once(tmp_path, name, said):
         listed(tmp_path, name)
 
 
+@pytest.mark.slow
 def test_a_pass_that_skips_the_failed_test_lifts_nothing_and_an_excused_file_is_a_known_fault(world, call):
     make_testable(world).index.add("pytest", "8.0")
     state = world.root / "state"

@@ -1,8 +1,11 @@
 """hipify's last result is kept, and serves only the very same sources."""
 
+import pytest
+
 from tests.support.world import APEX_FILES
 
 
+@pytest.mark.slow
 def test_hipify_runs_again_only_for_other_sources_and_gives_the_same_wheel_either_way(world, call):
     def ran_hipify(*flags):
         call("build", *flags)

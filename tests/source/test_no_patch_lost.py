@@ -153,6 +153,7 @@ def second(world, call):
     return world.home / "patches/apex/2.patch"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [("new 2", "newer 2"), ("Patch 2", "Reworded"), None])
 def test_saving_keeps_what_happened_to_another_patch_on_the_disk(world, call, second, change):
     text = second.read_text().replace(*change) if change else None

@@ -15,6 +15,7 @@ def refusal(world, call):
     return said
 
 
+@pytest.mark.slow
 def test_markers_and_syntax_errors_are_named_with_file_line_and_commit(world, call):
     (world.apex / "apex/csrc").symlink_to("../csrc")
     (world.apex / "apex/op_builder").symlink_to("../op_builder")
@@ -34,6 +35,7 @@ def test_markers_and_syntax_errors_are_named_with_file_line_and_commit(world, ca
     assert "  apex/mine.py:1: " in said and "patch or submodule commit 'Mine'" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", [0, -1], ids=["oldest", "newest"])
 def test_syntax_is_judged_by_the_cells_python(world, call, which):
     python = installed_pythons()[which]
@@ -46,6 +48,7 @@ def test_syntax_is_judged_by_the_cells_python(world, call, which):
     assert f"apex/z.py:1: Python {python} cannot read this" in said
 
 
+@pytest.mark.slow
 def test_what_only_looks_broken_or_is_not_shipped_raises_no_alarm(world):
     titles = '"""\nSummary\n=======\n\nDetails\n<<<<<<<\n\nExample\n>>>>>>>\n\n>>> 1\n"""\n'
     world.push(
@@ -63,6 +66,7 @@ def test_what_only_looks_broken_or_is_not_shipped_raises_no_alarm(world):
     world.run("build")
 
 
+@pytest.mark.slow
 def test_a_broken_file_that_only_the_build_knows_to_ship_is_refused_too(world):
     setup = SETUP_PY.replace('packages=["apex"]', 'packages=["apex"], package_data={"apex": ["*.cu"]}')
     pushed = world.push({"setup.py": setup, "apex/kernel.cu": CONFLICT})

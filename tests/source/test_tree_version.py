@@ -64,12 +64,14 @@ def test_a_misspelled_version_file_is_not_passed_over(tmp_path):
         stated_version("apex", RECIPE.changed(version_file="VERSOIN"), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_pin_whose_version_was_not_yet_raised_builds_with_a_warning(world):
     world.push({"version.txt": "1.8.0\n"})
     assert "release/2.9 pairs with apex 1.9, but version.txt says 1.8.0" in world.run("build").said
     assert world.wheel().name.startswith("apex-1.8.0+")
 
 
+@pytest.mark.slow
 def test_a_tree_without_a_version_file_builds(world):
     (world.apex / "version.txt").unlink()
     world.push({"setup.py": SETUP_PY.replace('os.environ.get("BUILD_VERSION", "0")', '"0.1"')})

@@ -92,6 +92,7 @@ def test_the_2021_series_is_no_default_and_fits_no_other_tree(world, task):
     assert "apex-2021 is for another source tree" in task("patch", code=1)
 
 
+@pytest.mark.slow
 def test_hipify_is_a_commit_apart_and_reports_leftovers(world, task):
     world.push(
         {"csrc/norm.cu": "// cudaMadeUpCall\nint x = cudaMalloc();\nint y = cudaMadeUpCall();\n", ".gitignore": "*.hip"}
@@ -117,6 +118,7 @@ def test_hipify_is_a_commit_apart_and_reports_leftovers(world, task):
     assert "+meant for the last patch" in (world.home / "patches/apex/1.patch").read_text()
 
 
+@pytest.mark.slow
 def test_save_patches_closes_the_loop(world, task):
     first, second = (
         patch_text((3, "line 3", "three"), subject="First"),
@@ -257,6 +259,7 @@ def test_an_origin_may_be_a_path_from_the_settings_file(world, task):
     assert subjects(world) == ["Start"]
 
 
+@pytest.mark.slow
 def test_a_lone_cr_in_a_subject_is_no_second_commit(world, call):
     subject = f"Tune\r{'1' * 40} Invented\x0cpage"
     call("lock", "--out", "old.json")

@@ -11,6 +11,7 @@ from apex_wheels.system.workspace import exclusive
 from tests.support.world import is_running
 
 
+@pytest.mark.slow
 def test_a_time_limit_ends_grandchildren_in_other_process_groups():
     script = (
         "import subprocess as s; c = s.Popen(['sleep', '600'], process_group=0); print(c.pid, flush=True); c.wait()"

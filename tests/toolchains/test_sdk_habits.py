@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from apex_wheels.toolchains.cuda import Cuda
 from apex_wheels.toolchains.rocm import Rocm
 from tests.support.world import write_files
@@ -21,6 +23,7 @@ def sdk_without_hipcc(prefix):
     return files | {f"{prefix}bin/amdclang++": clang, f"{prefix}include/hip/hip_version.h": HIP_VERSION_H}
 
 
+@pytest.mark.slow
 def test_an_sdk_with_only_amdclang_builds(world):
     world.index.add("rocm-sdk-devel", "7.2.4", sdk_without_hipcc("_rocm_sdk_devel/"))
     world.push({"setup.py": ASKS_HIPCC + (world.apex / "setup.py").read_text()})

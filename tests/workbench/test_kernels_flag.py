@@ -3,6 +3,8 @@
 import json
 from types import SimpleNamespace
 
+import pytest
+
 from apex_wheels.cli.kernels import KernelReport
 from apex_wheels.toolchains import toolchain_named
 from tests.support.binaries import code_object, library, nvidia_bundle, plain_bundle, write_wheel
@@ -26,6 +28,7 @@ def rows(said):
     return [" ".join(line.split()) for line in said.splitlines() if line.startswith(("changed", "new", "removed"))]
 
 
+@pytest.mark.slow
 def test_each_build_is_compared_with_the_last_that_gave_a_wheel(world, call):
     def build(source, *flags, code=0):
         (world.apex / "csrc/norm.cu").write_text(source)

@@ -25,6 +25,7 @@ def inside(world, *command, flags=(), **options):
     return world.run("shell", *flags, "--", *command, **options)
 
 
+@pytest.mark.slow
 def test_a_command_runs_as_typed_with_the_cells_torch_compilers_and_wheel(world):
     words = ["a b", "", "$HOME;*", "--", "--help", "it's"]
     program = (
@@ -47,6 +48,7 @@ def test_a_command_runs_as_typed_with_the_cells_torch_compilers_and_wheel(world)
     assert "./apex in place of the wheel's" in inside(world, "true").stderr
 
 
+@pytest.mark.slow
 def test_it_goes_on_with_the_last_builds_source_and_never_runs_an_older_wheel(world):
     own_apex(world, 1)
     world.run("build", "--source-dir", "my apex")
@@ -66,12 +68,14 @@ def test_it_goes_on_with_the_last_builds_source_and_never_runs_an_older_wheel(wo
     world.run("shell", "--no-build", "--source-dir", "my apex", code=2)
 
 
+@pytest.mark.slow
 def test_a_project_without_a_recipe_answers_to_its_folder_and_then_to_its_name(world):
     write_files(world.home / "ext", FILES)
     for flags in (["--project", "./ext"], ["--project", "tiny_ext"], ["--no-build"]):
         inside(world, "python", "-c", "import importlib.metadata as m; m.version('tiny-ext')", flags=flags)
 
 
+@pytest.mark.slow
 def test_what_is_installed_or_removed_there_touches_no_other_environment(world):
     own_apex(world, 1)
     world.index.add("extra", "1.0", {"extra.py": ""})
@@ -86,6 +90,7 @@ def test_what_is_installed_or_removed_there_touches_no_other_environment(world):
     assert "made again" in inside(world, "python", "-c", "import apex, torch").stderr
 
 
+@pytest.mark.slow
 def test_with_installed_the_machines_programs_see_the_wheel(world, tmp_path):
     machine = tmp_path / "machine"
     subprocess.run(["uv", "venv", "-q", "--python", sys.executable, machine], check=True)
@@ -99,6 +104,7 @@ def test_with_installed_the_machines_programs_see_the_wheel(world, tmp_path):
     assert not list(machine.rglob("apex*"))
 
 
+@pytest.mark.slow
 def test_several_cells_all_run_and_end_on_a_table(world):
     assert "2 are selected" in world.run("shell", *TWO, code=2).stderr and not world.result().exists()
     script = 'echo "in $APEX_WHEELS_CELL"; [ $PYTORCH_ROCM_ARCH = gfx950 ] || exit 5'
@@ -121,6 +127,7 @@ def test_several_cells_all_run_and_end_on_a_table(world):
     assert "not run" in inside(world, "true", flags=[*TWO, "--no-build"], code=1).stdout.splitlines()[-2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_on_a_terminal_it_opens_the_users_shell_whose_startup_file_cannot_hide_the_cell(world):
     write_files(world.home, {".bashrc": 'PATH=$HOME/bin:$PATH; PS1="mine> "\n', "bin/python": "#!/bin/sh\nexit 9\n"})

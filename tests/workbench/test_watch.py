@@ -77,6 +77,7 @@ def holds(wheel, word):
         return any(word.encode() in archive.read(name) for name in archive.namelist())
 
 
+@pytest.mark.slow
 def test_each_real_change_is_built_with_the_first_torch_and_nothing_ends_the_watch(world, watch):
     folder, source = world.apex, world.apex / "csrc/norm.cu"
     commit(folder, {".gitignore": "profiles/\n"})
@@ -104,6 +105,7 @@ def test_each_real_change_is_built_with_the_first_torch_and_nothing_ends_the_wat
     assert watching.stop(signal.SIGTERM) == 143
 
 
+@pytest.mark.slow
 def test_a_save_during_a_build_is_built_next_and_ctrl_c_leaves_no_compiler(world, watch):
     log, source = world.root / "compilers", world.apex / "csrc/norm.cu"
     world.configure("projects.apex.env", STUB_LOG=str(log), STUB_ROOM=str(world.root / "room"))
@@ -127,6 +129,7 @@ def test_a_save_during_a_build_is_built_next_and_ctrl_c_leaves_no_compiler(world
     assert not is_running(compiler)
 
 
+@pytest.mark.slow
 def test_a_project_is_watched_from_inside_its_own_folder(world, watch):
     write_files(world.home, extension.FILES)
     watching = watch("build", "--project", ".")
@@ -138,6 +141,7 @@ def test_a_project_is_watched_from_inside_its_own_folder(world, watch):
     assert watching.stop() == 130
 
 
+@pytest.mark.slow
 def test_new_settings_are_built_and_wrong_ones_build_nothing(world, watch):
     source = world.apex / "csrc/norm.cu"
     source.write_text("const char* norm() { return WORD; }\n")
@@ -154,6 +158,7 @@ def test_new_settings_are_built_and_wrong_ones_build_nothing(world, watch):
     assert watching.stop() == 130
 
 
+@pytest.mark.slow
 def test_a_nox_session_watches_a_prepared_tree_and_tests_each_build_on_the_gpu(world, watch):
     make_testable(world).run("patch")
     session = ["-s", f"build_apex-{PYTHON}-release2.9", "--", "--source-dir", world.tree]
