@@ -45,8 +45,8 @@ def test_only_the_pin_file_is_fetched_from_pytorch(world, apex_of, monkeypatch):
     monkeypatch.setenv("APEX_WHEELS_CACHE", str(world.root / "cache"))
     commit(world.pytorch, {"aten/huge.cpp": "not wanted"})
     assert apex_of().chosen_by == "pin"
-    (copy,) = (world.root / "cache" / "git").glob("*/objects")
-    kinds = git(copy.parent, "cat-file", "--batch-all-objects", "--batch-check=%(objecttype)").split()
+    copy = GitCache(world.root / "cache" / "git", 1).single_files(world.pytorch.as_uri())
+    kinds = git(copy.path, "cat-file", "--batch-all-objects", "--batch-check=%(objecttype)").split()
     assert (kinds.count("blob"), kinds.count("commit")) == (1, 1)
 
 

@@ -28,7 +28,7 @@ def test_known_failures_on_rocm_leave_the_gate_open_and_new_ones_shut_it(tmp_pat
     cell = smoke_cell(tmp_path, spec={"test_files": {path: listed}})
     failing = "".join(f"def test_{each}(): assert False\n" for each in (*known, neighbour))
     cell.pack_tests({path: f"{failing}def test_sound(): pass\n"})
-    assert f"1 passed, 1 failed, 0 skipped: test_{neighbour};" in cell.run().reason
+    assert f"1 passed, 1 failed, {len(known)} skipped: test_{neighbour};" in cell.run().reason
 
 
 def test_pytorchs_tests_get_scipy_without_which_some_have_no_reference(tmp_path):
