@@ -86,14 +86,18 @@ def test_the_usual_level_does_not_clear_a_deep_failure(tmp_path):
     [
         {"deep_skips": {"*::test_wrong*1]": "it fails"}},
         {"test_files": {FILE: {"skip": ["Wrong"]}}},
+        {"test_files": {FILE: {}}, "test_env": {"PYTEST_ADDOPTS": "-k 'not 1'"}},
+        {"test_files": {"tests/L0": {}}, "test_env": {"NO_GPUS": "1"}},
         {"test_files": {FILE: {"skip": ["wrong"]}}, "test_env": {"PYTEST_ADDOPTS": "-p xdist.plugin -n 1"}},
     ],
 )
 def test_skipping_a_test_that_failed_does_not_lift_the_failure(tmp_path, skipping):
-    listed = {"test_files": {FILE: {}}} if "test_files" in skipping else {}
+    listed = {"test_files": {path: {} for path in skipping.get("test_files", ())}}
     cell = smoke_cell(tmp_path, spec=NORM_ONLY | listed)
     wrong = "@pytest.mark.parametrize('n', range(300))\ndef test_wrong(n): assert n != 1"
-    cell.pack_tests({FILE: f"import pytest\n{wrong}\ndef test_right(): pass"})
+    opening = "import os, pytest\nif 'NO_GPUS' in os.environ: pytest.skip('no', allow_module_level=True)"
+    right = "def test_right(): pass"
+    cell.pack_tests({FILE: f"{opening}\n{wrong}\n{right}", "tests/L0/test_other.py": right})
     assert cell.run(level="deep").outcome == "failed"
     recipe = cell.manifest.recipe.changed(smoke=SmokeSpec(**NORM_ONLY | skipping))
     cell.manifest = cell.manifest.changed(lock=cell.manifest.lock.changed(recipes={"apex": recipe}))

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
 from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
@@ -11,7 +10,7 @@ from apex_wheels.records.smoke import Check, CheckOutcome, SmokeRecord, check_di
 
 JUNIT_NAME = "smoke.xml"
 
-_MOST_SKIPPED = 20  # a test that skips more of its cases than this, and passes others, leaves those out by design
+_MOST_NAMED = 20  # of one test's skipped cases. More are only counted, as some tests skip thousands
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -34,34 +33,38 @@ def error_xml(group: str, name: str, message: str) -> bytes:
     return _document(TestSuite(group), [_error(name, group, message)])
 
 
-def unpassed_tests(report: Path, file: str, outcome: CheckOutcome, own_reasons: Collection[str]) -> tuple[str, ...]:
-    """Digests of the tests that failed, or that a pass skipped. `own_reasons` are those of the recipe's skips."""
+def unpassed_tests(report: Path, file: str, outcome: CheckOutcome) -> tuple[str, ...]:
+    """Digests of what failed, or of what a pass skipped. A pass that shares one with a failure does not lift it."""
     by_function: dict[str, list[TestCase]] = defaultdict(list)
     for suite in JUnitXml.fromfile(str(report)):
         for case in suite:
             by_function[_title(case).partition("[")[0]].append(case)
-    titles = []
-    for function, cases in by_function.items():
-        titles += _failed(function, cases) if outcome == "failed" else _skipped(function, cases, own_reasons)
+    describe = _failed if outcome == "failed" else _skipped
+    titles = [title for function, cases in by_function.items() for title in describe(function, cases)]
     return tuple(sorted({check_digest(f"{file}: {title}") for title in titles}))
 
 
 def _failed(function: str, cases: list[TestCase]) -> list[str]:
+    """Every way in which `_skipped` could say that a case which failed here was left out."""
     failed = [_title(case) for case in cases if case.is_failure or case.is_error]
-    return [function, *failed] if failed else []
+    if not failed:
+        return []
+    parts = function.partition("::")[0].split(".")
+    modules = [f"::{'.'.join(parts[:length])}" for length in range(1, len(parts) + 1)]  # as pytest names a skipped one
+    skipped_here = sum(case.is_skipped for case in cases)
+    more_skipped = range(max(skipped_here, _MOST_NAMED) + 1, len(cases))
+    return [function, *failed, *modules, *(f"{function} skips {count}" for count in more_skipped)]
 
 
-def _skipped(function: str, cases: list[TestCase], own_reasons: Collection[str]) -> list[str]:
-    skipped = [case for case in cases if case.is_skipped]
+def _skipped(function: str, cases: list[TestCase]) -> list[str]:
+    skipped = [_title(case) for case in cases if case.is_skipped]
     if len(skipped) == len(cases):
         return [function]
-    if len(skipped) > _MOST_SKIPPED:
-        skipped = [case for case in skipped if case.result[0].message in own_reasons]
-    return [_title(case) for case in skipped]
+    return skipped if len(skipped) <= _MOST_NAMED else [f"{function} skips {len(skipped)}"]
 
 
 def _title(case: TestCase) -> str:
-    return f"{case.classname}::{case.name}"
+    return f"{case.classname or ''}::{case.name}"
 
 
 def _document(suite: TestSuite, cases: list[TestCase]) -> bytes:

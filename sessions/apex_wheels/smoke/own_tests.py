@@ -18,7 +18,6 @@ from apex_wheels.smoke.environment import only_gpu, with_compilers
 from apex_wheels.smoke.junit import error_xml, unpassed_tests
 from apex_wheels.smoke.probe import Probe
 from apex_wheels.smoke.standalone.own_tests import NO_PYTEST_EXIT_CODE
-from apex_wheels.smoke.standalone.plugin import NAMED_IN_SKIP
 from apex_wheels.system import archives, process
 from apex_wheels.system.redaction import redact
 from apex_wheels.system.workspace import write_atomic
@@ -108,8 +107,7 @@ def _check_file(file: _TestFile, folder: Path, probe: Probe) -> Check:
     log = folder / "logs" / f"test-{slug}.log"
     started = time.monotonic()
     outcome, detail = _run_file(file, probe, report, log)
-    own_reasons = {NAMED_IN_SKIP, *file.skips.values()}
-    unpassed = unpassed_tests(report, file.name, outcome, own_reasons) if report.exists() else ()
+    unpassed = unpassed_tests(report, file.name, outcome) if report.exists() else ()
     if not report.exists():  # or CI would show nothing for this file
         write_atomic(report, error_xml(file.name, EVERY_TEST, detail))
     seconds = round(time.monotonic() - started, 1)
@@ -161,13 +159,10 @@ def _run_file(file: _TestFile, probe: Probe, report: Path, log: Path) -> tuple[C
 
 
 def _start_pytest(file: _TestFile, probe: Probe, report: Path, log: Path) -> process.Finished:
-    request = {
-        "tree": str(file.tree),
-        "path": file.name,
-        "skips": file.skips,
-        "skip_words": file.options.skip,
-        "options": ["-v", f"--junitxml={report}"],
-    }
+    options = ["-v", f"--junitxml={report}"]
+    if file.options.skip:
+        options += ["-k", " and ".join(f"not {word}" for word in file.options.skip)]
+    request = {"tree": str(file.tree), "path": file.name, "skips": file.skips, "options": options}
     return probe.start("own_tests", request, file.env, log, file.options.timeout_seconds)
 
 

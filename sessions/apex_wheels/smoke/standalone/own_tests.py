@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import plugin
 from .installed import Installed
 from .report import Wrong
 
@@ -25,8 +24,8 @@ def run(request: dict[str, Any]) -> int:
     sys.path += [str(path if path.is_dir() else path.parent), str(Path.cwd())]
     sys.argv = [request["path"]]
     # The plugin is given by name, and its settings in a variable, so that pytest-xdist's workers get both too.
-    os.environ[plugin.SKIPS] = json.dumps({"patterns": request["skips"], "words": request["skip_words"]})
-    exit_code = int(pytest.main([request["path"], "-p", plugin.__name__, *request["options"]]))
+    os.environ["APEX_WHEELS_SKIPS"] = json.dumps(request["skips"])
+    exit_code = int(pytest.main([request["path"], "-p", f"{__package__}.plugin", *request["options"]]))
     try:
         Installed(Path(request["wheel"]), Path(request["jit_cache"]), request["jit_only"]).no_strangers(Path.cwd())
     except Wrong as finding:

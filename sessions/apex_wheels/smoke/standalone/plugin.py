@@ -1,4 +1,4 @@
-"""A pytest plugin for a project's own tests. What the recipe skips is skipped in the report, and not left out of it.
+"""A pytest plugin for a project's own tests. Every test that does not run is in the report, as skipped.
 
 PYTEST_DONT_REWRITE
 """
@@ -6,26 +6,30 @@ PYTEST_DONT_REWRITE
 import json
 import os
 import sys
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-SKIPS = "APEX_WHEELS_SKIPS"
-NAMED_IN_SKIP = "the recipe's `skip` names it"
+import pytest
 
 
-def pytest_collection_modifyitems(items: list[Any]) -> None:
-    import pytest
-
-    skips = json.loads(os.environ[SKIPS])
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection_modifyitems(items: list[Any]) -> Iterator[None]:
+    collected = list(items)
+    yield
+    selected = set(items)
+    for item in collected:
+        if item not in selected:
+            item.add_marker(pytest.mark.skip(reason="it was deselected, as by the recipe's `skip`"))
+            items.append(item)
+    skips = json.loads(os.environ["APEX_WHEELS_SKIPS"])
     for item in items:
-        path = Path(item.path).relative_to(Path.cwd())
+        path = os.path.relpath(item.path, Path.cwd())
         full_name = f"{path}::{item.nodeid.partition('::')[2]}"
-        reasons = [reason for pattern, reason in skips["patterns"].items() if fnmatchcase(full_name, pattern)]
-        names = f"{full_name} {' '.join(marker.name for marker in item.iter_markers())}".lower()
-        reasons += [NAMED_IN_SKIP for word in skips["words"] if word.lower() in names]
-        if reasons:
-            item.add_marker(pytest.mark.skip(reason=reasons[0]))
+        for pattern, reason in skips.items():
+            if fnmatchcase(full_name, pattern):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def pytest_collection_finish() -> None:
