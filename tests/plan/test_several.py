@@ -61,6 +61,14 @@ def test_a_project_is_left_out_of_a_cell_whose_triton_it_refuses(world, call):
     }
 
 
+def test_a_project_chooses_its_triton_where_torch_pins_none(world, lock):
+    for version in ("3.4.0", "3.5.1"):
+        world.index.add("triton", version)
+    locked = lock(project=project(world, "older", "install_requires=['triton<3.5']"))
+    assert locked.projects_of(CELL) == ("older",)
+    assert any(pin.startswith("triton==3.4.0") for pin in locked.packages_of(CELL).pins)
+
+
 def test_the_torch_of_an_sdists_maker_and_a_guess_that_no_index_has_leave_nothing_out(world, lock):
     metadata = "Name: any\nRequires-Dist: torch==2.4.0\nRequires-Dist: only-on-windows\n"
     locked = lock(project=project(world, "any", "install_requires=work_out()", **{"PKG-INFO": metadata}))

@@ -5,6 +5,7 @@ import pytest
 from apex_wheels.nightly.groups import Group, split_by_project
 from apex_wheels.records.lock import Lock
 from tests.support.team import write_project
+from tests.support.world import git
 from tests.support.world_index import Index
 
 
@@ -73,15 +74,42 @@ def test_a_sibling_that_a_build_requires_is_not_taken_from_an_index(world, call,
     assert "apart asks for base while it is built" in call("lock", "--project", "apart")
 
 
-@pytest.mark.parametrize(("dropped", "built"), [([], ("torchvision", "seer")), (["TorchVision"], ("seer",))])
-def test_a_packaged_project_is_built_and_never_taken_from_the_default_index(world, call, dropped, built):
+@pytest.fixture
+def seer(world):
+    """Writes a project with that `install_requires`, beside an index that has a stranger's torchvision."""
     Index(world.root / "default-index").add("torchvision", "99")
-    origin = write_project(world.root / "seer", requires=["torchvision"])
-    world.configure("projects.seer", distribution="seer", origin=origin, drop_requirements=dropped)
-    world.configure("projects.torchvision", origin=write_project(world.root / "torchvision"), pin="ref", ref="master")
-    world.configure("projects.torchvision", requires=[], smoke={"test_requires": [], "test_files": {}})
+    Index(world.root / "default-index").add("models", "1", requires=["torchvision"])
     world.index.add("pytest", "8.0")
+    world.configure("projects.torchvision", origin=write_project(world.root / "torchvision"), pin="related-commits")
+    world.configure("projects.torchvision", version="1.0", requires=[], smoke={"test_requires": [], "test_files": {}})
+    git(world.root / "torchvision", "tag", "v1.0")
+
+    def write(install_requires, **recipe):
+        setup = f"from setuptools import setup\nsetup(name='seer', install_requires={install_requires})\n"
+        origin = write_project(world.root / "seer", files={"setup.py": setup})
+        world.configure("projects.seer", distribution="seer", origin=origin, **recipe)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("required", "recipe", "built"),
+    [
+        ("['torchvision']", {}, {"torchvision", "seer"}),
+        ("['torch' + 'vision']", {}, {"torchvision", "seer"}),
+        ("['models']", {"needs": ["torchvision"]}, {"torchvision", "seer"}),
+        ("['torchvision']", {"drop_requirements": ["TorchVision"]}, {"seer"}),
+        ("""['torchvision; sys_platform == "win32"']""", {}, {"seer"}),
+    ],
+)
+def test_a_packaged_project_is_built_and_never_taken_from_the_default_index(world, call, seer, required, recipe, built):
+    seer(required, **recipe)
     lock = Lock.read(world.home / call.json("lock", "--project", "seer")["path"])
     (entry,) = lock.cells.values()
-    assert lock.projects_of(entry.cell) == built and not entry.problems
+    assert set(lock.projects_of(entry.cell)) == built and not entry.problems
     assert not any(pin.startswith("torchvision") for pin in lock.packages_of(entry.cell).pins)
+
+
+def test_a_torchvision_that_another_package_brings_is_refused(call, seer):
+    seer("['models']")
+    assert 'Add "torchvision" to the project' in call("lock", "--project", "seer", code=2)

@@ -113,15 +113,22 @@ class Planner:
             lock = self.replayed.only(self._cells)
             self._say_what_is_replayed(lock, cells)
             return lock
-        if with_packages:
-            self._add_missing_siblings(cells)
-        return self._resolver.lock(list(self._cells), with_packages=with_packages, ask=self._ask_backend)
+        if not with_packages:
+            return self._resolver.lock(list(self._cells), with_packages=False)
+        self._add_missing_siblings(cells)
+        while True:  # A build backend that is asked for the lock may name more siblings.
+            lock = self._resolver.lock(list(self._cells), ask=self._ask_backend)
+            if not self._add_missing_siblings(cells):
+                return lock
 
-    def _add_missing_siblings(self, cells: Sequence[Cell]) -> None:
+    def _add_missing_siblings(self, cells: Sequence[Cell]) -> bool:
+        """Returns whether there were any."""
+        known = len(self._siblings)
         while missing := set(self._resolver.missing_siblings(cells)) - set(self._siblings):
             logger.info("Also building %s, which the others need", ", ".join(sorted(missing)))
             self._siblings += sorted(missing)
             self.read_settings()
+        return len(self._siblings) > known
 
     def _ask_backend(self, lock: Lock, cell: Cell, project: str) -> BackendAnswer | None:
         from apex_wheels.pipeline.ask import ask_backend  # slow to import, and few projects need it

@@ -62,6 +62,9 @@ class IndexNeeds:
 
 
 class TorchIndex(SimpleIndex):
+    # torch comes first and pins these. A project that wants another is left out, and the cell keeps its torch.
+    _decided_by_torch: tuple[str, ...] = ("triton",)
+
     def __init__(self, url: str, patience_seconds: int, cache: Path | None = None) -> None:
         super().__init__(url, patience_seconds, cache)
         self._known = Memo()
@@ -92,7 +95,7 @@ class TorchIndex(SimpleIndex):
                 needs.files[name] = self._find(wanted, python)
                 needs.size += self._requirements_and_size(name, needs.files[name])[1]
             file = needs.files[name]
-            if not wanted.specifier.contains(file.version, prereleases=True):
+            if name not in self._decided_by_torch and not wanted.specifier.contains(file.version, prereleases=True):
                 raise Lacking(f"{wanted} is required together with {name} {file.version}")
             for extra in sorted({"", *wanted.extras}):
                 if (name, extra) not in seen:

@@ -62,7 +62,7 @@ def needs_of(
             f"If it builds without, take that out of `requires` under [projects.{project}].",
         )
     kept = [each for each in stated.lines if not recipe.drops(each.name)]
-    to_run = _without(map(_without_bounds, kept), ours)
+    to_run = _without(map(str, kept), ours)
     of_the_recipe = (*recipe.smoke.requirements, *recipe.add_requirements)
     to_build_and_test = (*recipe.requires, *answer.to_build, *_without(of_the_recipe, ours))
     bounds = tuple(each for each in kept if canonicalize_name(each.name) in _OF_THE_CELL)
@@ -71,7 +71,7 @@ def needs_of(
     if _change_metadata(patches):  # an sdist's record is older than they are
         return ProjectNeeds(to_build_and_test, to_run, ())
     # Many a setup.py requires exactly the torch that it runs with, and an sdist records its maker's.
-    return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in bounds if "==" not in str(each.specifier)))
+    return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in bounds if not _pins_torch(each)))
 
 
 def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles, patches: Sequence[Patch]) -> bool:
@@ -84,11 +84,8 @@ def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles, patches: Se
     return not runtime_requirements(files, recipe.distribution, project_named(project).requirements_file).certain
 
 
-def _without_bounds(requirement: Requirement) -> str:
-    """A bound on what the cell decides must not make the whole cell take another torch."""
-    if canonicalize_name(requirement.name) not in _OF_THE_CELL or requirement.url:
-        return str(requirement)
-    return f"{requirement.name}; {requirement.marker}" if requirement.marker else requirement.name
+def _pins_torch(requirement: Requirement) -> bool:
+    return canonicalize_name(requirement.name) == "torch" and "==" in str(requirement.specifier)
 
 
 def _change_metadata(patches: Sequence[Patch]) -> bool:

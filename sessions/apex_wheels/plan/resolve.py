@@ -86,7 +86,7 @@ class Resolver:
         """The team's projects that these need and that are not among them, as words for --project."""
         for cell in cells:
             self._plan(cell, with_packages=False, may_wait=False)
-        return self._sources.missing_siblings()
+        return self._sources.missing_siblings(cells)
 
     def _plan_and_wait(self, cells: Sequence[Cell], with_packages: bool) -> None:
         """Plan the cells. Those with a temporary error are planned again, for as long as the settings allow."""
@@ -148,11 +148,12 @@ class Resolver:
             if _is_temporary(error) or not less_may_do:
                 raise
             plan.packages = _lock_one_by_one(plan, request)
+        versions = {name: str(version) for name, version in versions_in(plan.packages, plan.cell.python).items()}
         if torch := locked_source(plan.packages).version:
-            pinned = {name: str(version) for name, version in versions_in(plan.packages, plan.cell.python).items()}
-            for project, needs in plan.needs.items():
-                if reason := needs.objection_to(pinned | {"torch": torch}, plan.cell.python):
-                    plan.left_out[project] = reason
+            versions["torch"] = torch
+        for project, needs in plan.needs.items():
+            if reason := needs.objection_to(versions, plan.cell.python):
+                plan.left_out[project] = reason
 
     def _read_needs(self, plan: _CellPlan) -> list[str]:
         """All that the projects require. Only a source of torch that installs packages has their files read."""

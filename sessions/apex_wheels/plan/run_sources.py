@@ -12,6 +12,7 @@ from apex_wheels.plan.hunks import patched, read_hunks
 from apex_wheels.plan.metadata import ProjectFiles
 from apex_wheels.plan.project_needs import BackendAnswer, ProjectNeeds, must_be_asked, needs_of
 from apex_wheels.plan.series import patches_for, refuse_strays
+from apex_wheels.plan.torch_sources import configured_source
 from apex_wheels.projects import TORCH_PROJECT, project_named, torch_builder
 from apex_wheels.projects.pytorch.triton import TRITON, find_triton_pin
 from apex_wheels.records.cell import Cell
@@ -65,10 +66,13 @@ class RunSources:
         self._answers[self.key(cell), project] = answer
         self._memo.forget(("sources", self.key(cell)))  # the answer is a part of them
 
-    def missing_siblings(self) -> list[str]:
+    def missing_siblings(self, cells: Sequence[Cell]) -> list[str]:
         """The team's projects that the sources found so far need and that the run lacks, as words for --project."""
         read_name = partial(name_at, config=self._config, workspace=self._workspace)
-        return siblings.missing_from(self._projects, self._names_asked_for, self._config, read_name)
+        # The default index's torchvision, say, suits its own torch. An installed one suits the installed torch.
+        has_vendors_torch = any(self._config.families[cell.gfx].toolchain.primary for cell in cells)
+        packaged = has_vendors_torch and configured_source(self._config).installs_pins
+        return siblings.missing_from(self._projects, self._names_asked_for, self._config, read_name, packaged=packaged)
 
     def _look_up(self, cell: Cell) -> tuple[Sources, dict[str, ApexWheelsError]]:
         commits, key, home = self._commits(), self.key(cell), self._workspace.home
@@ -100,11 +104,11 @@ class RunSources:
         """Add the siblings that each project needs, and what its build backend has asked for."""
         needs, backend_requires = {}, {}
         for project in projects:
-            names = siblings.names_asked_for(project, self._config.projects[project], self._files(project, sources))
+            answer = self._answers.get((key, project), BackendAnswer())
+            names = siblings.names_asked_for(project, self._config, self._files(project, sources), answer.to_run)
             self._names_asked_for |= names
             needs[project] = siblings.answering_to(names, self._projects, self._config.projects)
-            answer = self._answers.get((key, project))
-            if answer and answer.to_build:
+            if answer.to_build:
                 backend_requires[project] = tuple(answer.to_build)
         return sources.changed(needs=needs, backend_requires=backend_requires)
 

@@ -163,7 +163,13 @@ def _locked(request: LockRequest, choice: IndexChoice, torch: str) -> Packages:
     files, general = choice.needs.files, choice.needs.general
     pins = pin_general(request, sorted(general), choice) if general else ()
     named = {parse_requirement(line).name for line in general}
+    paired = {recipe.distribution for recipe in request.config.projects.values() if recipe.pin == "related-commits"}
     for name in (re.split(r"[= ]", pin)[0] for pin in pins):
+        if name in paired - named:
+            raise UsageError(
+                f"Another package requires {name}, and the default index's is not for this torch.",
+                f'Add "{name}" to the project\'s `needs`, so that it is built too.',
+            )
         if packages.only_from_torch_index(name) and name not in (*named, *packages.ALSO_ON_PYPI):
             raise UsageError(
                 f"Another package requires {name}, which may come only from {choice.index.url}.",

@@ -67,6 +67,8 @@ def with_new_pins(packages: Packages, pins: Sequence[str], python: str) -> Packa
 class _LockedIndex(TorchIndex):
     """Only finds the locked files, and which of them an install needs. It never takes another version."""
 
+    _decided_by_torch = ()
+
     def __init__(self, url: str, patience_seconds: int, cache: Path, packages: Packages, python: str) -> None:
         super().__init__(url, patience_seconds, cache)
         self._pins, self._versions = pins_for(packages, python), versions_in(packages, python)
