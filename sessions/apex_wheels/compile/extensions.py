@@ -117,16 +117,16 @@ def _host_plan(launcher: Launcher, program: Path, vendor_flags: list[str], prefi
 
 
 def _device_plan(launcher: Launcher, device: DeviceCompiler) -> CompilerPlan:
-    cache, program = launcher.cache, launcher.device_program
+    cache, program, kind = launcher.cache, launcher.device_program, launcher.job.toolchain.compiler_kind
     return {
         "program": str(program),
-        "kind": device.kind,
+        "kind": kind,
         "cache": [] if cache.name in device.refused_by else cache.command,
         "stand_in": launcher.stand_in(program.name),
         "identity": _identity(launcher.identities["device"], device.hidden_flags),
         "flags": [*device.flags, *launcher.configured_flags("device"), *launcher.python_config_flags("..")],
         "hidden_flags": device.hidden_flags,
-        "lists_headers": cache.takes_header_lists and device.kind != "nvcc",
+        "lists_headers": cache.takes_header_lists and kind != "nvcc",
     }
 
 

@@ -5,11 +5,10 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
-from apex_wheels.compile.cache import CompilerCache, open_cache
+from apex_wheels.compile.cache import open_cache
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.tools import Tools
 from apex_wheels.records.manifest import Manifest
@@ -80,8 +79,15 @@ def _install_and_compile(job: Job, tools: Tools, manifest: Manifest, log: Path) 
             "TORCH_EXTENSIONS_DIR": str(scratch / "compiled"),
         }
         if cache.name == "ccache":
-            device_compiler = sdk / "bin" / job.toolchain.compiler_name
-            env |= _through_ccache(cache, scratch, env.get("CXX", "c++"), device_compiler, manifest.inputs)
+            # A cell's families, and a new build of torch, then share objects.
+            device = [
+                f"compiler_type={job.toolchain.compiler_kind}",
+                f"compiler_check=string:{manifest.inputs['device compiler']}",
+                str(sdk / "bin" / job.toolchain.compiler_name),
+            ]
+            env |= cache.variables
+            env["CXX"] = str(write_alias(scratch / "bin" / "g++", [*cache.command, env.get("CXX", "c++")]))
+            env["PYTORCH_NVCC"] = str(write_alias(scratch / "bin" / "device", [*cache.command, *device]))
         command: process.Command = [python, job.project.jit_trial, site, *manifest.ops.jit]
         result = process.run(command, cwd=scratch, env=env, log=log, check=False)
     if not result.ok:
@@ -93,14 +99,3 @@ def _install_and_compile(job: Job, tools: Tools, manifest: Manifest, log: Path) 
         )
     compiled: Compiled = json.loads(result.stdout.splitlines()[-1])
     return compiled
-
-
-def _through_ccache(
-    cache: CompilerCache, scratch: Path, host: str, device: Path, inputs: Mapping[str, str]
-) -> dict[str, str]:
-    """Variables that lead torch to the cache, so that a cell's families and a new build of torch share objects."""
-    as_device_compiler = ["compiler_type=clang", f"compiler_check=string:{inputs['device compiler']}"]
-    return cache.variables | {
-        "CXX": str(write_alias(scratch / "bin" / "g++", [*cache.command, host])),
-        "PYTORCH_NVCC": str(write_alias(scratch / "bin" / "device", [*cache.command, *as_device_compiler, device])),
-    }

@@ -15,6 +15,7 @@ from apex_wheels.audit.import_trial import Outcome, Trial
 from apex_wheels.audit.portability import indirect_package_problem, other_vendor_of
 from apex_wheels.pipeline.stack import LeftOut, sibling_wheels
 from apex_wheels.plan.job import Job
+from apex_wheels.plan.packages import only_from_torch_index
 from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.torch_sources import Contents
 from apex_wheels.plan.torch_sources.installing import pins_for, with_pins_of
@@ -128,8 +129,11 @@ def _install_requirements(job: Job, requirements: Sequence[str], log: Path) -> S
 
 
 def _folder_for(job: Job, requirements: Sequence[str]) -> Path:
-    base = job.torch.find_python(job.cell.python)
-    key = fingerprint(base.executable.resolve(), base.version, requirements, job.packages.pins)
+    """Unless one of them comes from torch's index, the folder serves the next night's torch too."""
+    base, pins = job.torch.find_python(job.cell.python), pins_for(job.packages, job.cell.python)
+    if not any(only_from_torch_index(_name(line)) for line in requirements):
+        pins = {name: pin for name, pin in pins.items() if not only_from_torch_index(name)}
+    key = fingerprint(base.executable.resolve(), base.version, requirements, pins)
     return job.workspace.cache / "envs" / key
 
 

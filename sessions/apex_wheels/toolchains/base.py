@@ -49,7 +49,6 @@ class CompileRequest:
 
 @dataclass(frozen=True)
 class DeviceCompiler:
-    kind: str  # as ccache names compilers
     flags: list[str]
     hidden_flags: list[str]  # added behind the compiler cache, which would refuse them or miss because of them
     host_flags: list[str]  # what the host compiler needs for this vendor's headers
@@ -78,6 +77,7 @@ class Toolchain(abc.ABC):
     target_pattern: re.Pattern[str]
     example: str  # of a target
     compiler_name: str
+    compiler_kind: str  # as ccache names compilers
     other_compiler_names: tuple[str, ...] = ()  # an SDK may have one of these in its place
     runtime_header: str
     home_variables: tuple[str, ...]

@@ -37,7 +37,7 @@ class Cuda(Toolchain):
     vendor = "NVIDIA"
     target_pattern = re.compile(r"sm_\d+[af]?")
     example = "sm_90"
-    compiler_name = "nvcc"
+    compiler_name = compiler_kind = "nvcc"
     runtime_header = "cuda_runtime.h"
     home_variables = ("CUDA_HOME", "CUDA_PATH")
     standard_home = Path("/usr/local/cuda")
@@ -87,7 +87,6 @@ class Cuda(Toolchain):
         targets = [f"-gencode=arch=compute_{target.removeprefix('sm_')},code={target}" for target in request.targets]
         debug = ["-g"] if request.debug else []
         return DeviceCompiler(
-            kind="nvcc",
             flags=[*targets, *debug, *includes],
             hidden_flags=["-ccbin", str(request.host_compiler), "-Xfatbin=-compress-all"],
             host_flags=includes,

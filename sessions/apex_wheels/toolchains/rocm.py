@@ -58,6 +58,7 @@ class Rocm(Toolchain):
     target_pattern = re.compile(r"gfx[0-9a-f]{3,4}(:(sramecc|xnack)[+-])*")
     example = "gfx942"
     compiler_name = "hipcc"
+    compiler_kind = "clang"
     other_compiler_names = ("amdclang++",)
     runtime_header = "hip/hip_runtime.h"
     home_variables = ("ROCM_HOME", "ROCM_PATH")
@@ -154,7 +155,6 @@ class Rocm(Toolchain):
         debug = ["-Xarch_host", "-g"] if request.debug else []
         targets = [f"--offload-arch={target}" for target in request.targets]
         return DeviceCompiler(
-            kind="clang",
             flags=[*targets, _GCC_NAMES, *request.host_headers, *debug],
             hidden_flags=[*compress, *request.prefix_maps],
             host_flags=[],

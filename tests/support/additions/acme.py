@@ -26,6 +26,7 @@ class Acme(Toolchain):
     target_pattern = re.compile(r"acme\d+")
     example = "acme1"
     compiler_name = "acmecc"
+    compiler_kind = "gcc"
     runtime_header = "acme.h"
     home_variables = ("ACME_HOME",)
     standard_home = Path("/opt/acme")
@@ -46,7 +47,7 @@ class Acme(Toolchain):
 
     def device_compiler(self, request):
         flags = [f'-DTARGETS="{" ".join(request.targets)}"', "-include", "../sdk/include/acme.h"]
-        return DeviceCompiler("gcc", flags, hidden_flags=[], host_flags=[], unique_id_flag="")
+        return DeviceCompiler(flags, hidden_flags=[], host_flags=[], unique_id_flag="")
 
     def detect_gpus(self):
         return []

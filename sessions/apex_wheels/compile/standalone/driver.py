@@ -151,7 +151,8 @@ def build_all(planner: ExtensionPlanner, command: Any) -> None:
     planner.declare(gpu_libraries=sorted(map(command.get_ext_filename, with_kernels)))
     # The launcher holds the job budget, so this only bounds how many wait for it.
     workers = request["jobs"] + 2
-    os.environ["MAX_JOBS"] = str(workers)
+    if os.environ.get("MAX_JOBS") == str(request["jobs"]):  # or else the project has chosen its own
+        os.environ["MAX_JOBS"] = str(workers)
     if link_to_each_other(extensions):
         workers, queue = 1, extensions
     else:
