@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -55,6 +57,7 @@ class Builders:
         self.patched = self.folder / ".work" / "src" / f"{subject.project}-release2.9"
         self._jobs: dict[Cell, Job] = {}
         self._tools: dict[Cell, Tools] = {}
+        self._ccache: str | None = None  # for both sides
         self.empty_caches()
 
     def install(self, cells: list[Cell], index: str = "") -> None:
@@ -66,6 +69,8 @@ class Builders:
         planner = Planner(Flags(project=self.subject.project), self.folder)
         self._jobs = {job.cell: job for job in planner.jobs(planner.lock(cells), cells)}
         self._tools = {cell: set_up(job) for cell, job in self._jobs.items()}
+        self._ccache = choose_cache(self._jobs[cells[0]].config.compiler, self.scratch / "cache").program
+        assert self._ccache, "The benchmark needs the pinned ccache, or one on PATH."
         if not self.patched.exists():
             measure([*_INVOKE, "patch", "--project", self.subject.project], self.folder)
 
@@ -77,7 +82,7 @@ class Builders:
         selection = ["--python", ",".join(cell.python for cell in cells), "--gfx", ",".join(cell.gfx for cell in cells)]
         command = [*_INVOKE, task, "--project", self.subject.project, *selection, *words]
         cost = measure(command, self.folder, {"APEX_WHEELS_WORKDIR": work})
-        print(f"ours, {task} of {len(cells)} cell(s) in {work}: {cost}", flush=True)
+        print(f"ours, {task} of {len(cells)} cell(s) in {work}: {cost}\n  {self._profile(work)}", flush=True)
         return cost
 
     def ours_after_edit(self, cell: Cell, work: str, number: int) -> Cost:
@@ -91,7 +96,7 @@ class Builders:
         lines = [line for log in (self.folder / work).rglob("compile.log") for line in log.read_text().splitlines()]
         return [json.loads(line.removeprefix("compiled ")) for line in lines if line.startswith("compiled {")]
 
-    def profile(self, work: str) -> str:
+    def _profile(self, work: str) -> str:
         """Seconds in each stage, and in the compilers, summed over the cells of a work folder."""
         stages: Counter[str] = Counter()
         compilers: Counter[str] = Counter()
@@ -106,22 +111,37 @@ class Builders:
             for counted in (stages, compilers)
         )
 
-    def stock(self, cell: Cell, like: Path, *, ccache: bool = False) -> Cost:
-        """A wheel from a fresh tree, which always lies at one path. It must hold the same GPU code as `like`."""
+    def stock(self, cell: Cell, like: Path) -> Cost:
+        """A wheel through ccache from a fresh tree, which always lies at one path. It must hold the same GPU code as `like`."""
         tree = self.folder / "stock"
         shutil.rmtree(tree, ignore_errors=True)
         measure(["git", "clone", self.patched, tree], self.folder)
         options = ["--wheel", "--no-isolation", *(f"-C--build-option={each}" for each in self.subject.stock_options)]
-        env = self._stock_variables(cell) | (self._with_ccache(cell) if ccache else {})
-        cost = measure([self._tools[cell].python.executable, "-m", "build", *options], tree, env)
+        script = tree / "setup.py"  # without ninja, torch compiles on one core
+        script.write_text(script.read_text().replace("use_ninja=False", "use_ninja=True"))
+        cost = measure(
+            [self._tools[cell].python.executable, "-m", "build", *options], tree, self._stock_variables(cell)
+        )
         if targets_by_llvm(next(tree.glob("dist/*.whl"))) != targets_by_llvm(like):
             sys.exit(f"The two wheels of {cell.name} differ in their ops or targets, so their times do not compare.")
-        print(f"stock{' with ccache' if ccache else ''}, {cell.name}: {cost}", flush=True)
+        print(f"stock, {cell.name}: {cost}; {self._take_cache_counts()}", flush=True)
         return cost
+
+    def _take_cache_counts(self) -> str:
+        command = [str(self._ccache), "--dir", self.folder / "stock-ccache", "--print-stats", "--zero-stats"]
+        counts = dict(re.findall(r"(\w+)\t(\d+)", subprocess.check_output(command, text=True)))
+        hits, misses = (
+            int(counts["direct_cache_hit"]) + int(counts["preprocessed_cache_hit"]),
+            int(counts["cache_miss"]),
+        )
+        if hits + misses < len(self.compiled_files("cold")):
+            sys.exit(f"Stock's ccache was asked for only {hits + misses} files, so it is no fair peer.")
+        return f"{hits} hits and {misses} misses"
 
     def stock_in_place(self, cell: Cell, edit: int | None = None) -> Cost:
         """In the tree of the last stock build, where ninja decides what to compile."""
-        tree, python, env = self.folder / "stock", self._tools[cell].python.executable, self._stock_variables(cell)
+        tree, python = self.folder / "stock", self._tools[cell].python.executable
+        env = self._stock_variables(cell) | {"CCACHE_DISABLE": "1"}  # it would only cost time here
         kernel = None if edit is None else _add_kernel(tree, edit)
         cost = measure([python, "setup.py", "build_ext", "--inplace", *self.subject.stock_options], tree, env)
         if kernel:
@@ -130,13 +150,13 @@ class Builders:
         return cost
 
     def _stock_variables(self, cell: Cell) -> dict[str, str]:
-        """A user upgrades torch and the SDK where they lie, so links give each one path."""
+        """Links give torch and the SDK one path, whatever their Python and version, so that ccache can hit."""
         tools, (target,) = self._tools[cell], self._jobs[cell].family.targets
         frontend = self.scratch / f"frontend-{cell.python}"
         if not frontend.exists():
             where = ["--python", str(tools.python.executable), "--target", str(frontend)]
             measure([uv_program(), "pip", "install", *where, "build"], self.scratch)
-        packages = _link(self.folder / f"packages-{cell.python}", tools.torch.folder.parent)
+        packages = _link(self.folder / "packages", tools.torch.folder.parent)
         variables = tools.variables(_link(self.folder / "sdk", tools.sdk.home))
         # apex's builders ask this for the GPU.
         rocminfo = f"#!/bin/sh\necho 'Name: {target}'\necho 'Wavefront Size: 64'\n"
@@ -148,14 +168,10 @@ class Builders:
             "MAX_JOBS": str(JOBS),
             "PYTHONPATH": f"{frontend}{os.pathsep}{packages}",
             "PYTORCH_ROCM_ARCH": target,
-        }
-
-    def _with_ccache(self, cell: Cell) -> dict[str, str]:
-        ccache = choose_cache(self._jobs[cell].config.compiler, self.scratch / "cache").program
-        assert ccache, "The benchmark needs the pinned ccache, or one on PATH."
-        return {
-            "CXX": str(write_alias(self.folder / "with-ccache" / "g++", [ccache, "g++"])),  # torch takes one word
-            "PYTORCH_NVCC": f"{ccache} compiler_type=clang {self.folder}/sdk/bin/hipcc",
+            "CXX": str(
+                write_alias(self.folder / "with-ccache" / "g++", [str(self._ccache), "g++"])
+            ),  # torch takes one word
+            "PYTORCH_NVCC": f"{self._ccache} compiler_type=clang {self.folder}/sdk/bin/hipcc",
             "CCACHE_DIR": str(self.folder / "stock-ccache"),
             "CCACHE_NOHASHDIR": "1",
             "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime,time_macros",

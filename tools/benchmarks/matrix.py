@@ -13,13 +13,13 @@ from apex_wheels.projects import DEFAULT_PROJECT
 from apex_wheels.records.cell import Cell
 from tools.benchmarks.builders import JOBS, Builders, Subject
 from tools.benchmarks.cost import Cost, median
-from tools.benchmarks.next_night import write_next_index
+from tools.benchmarks.next_night import mirrored_dists, write_next_index
 from tools.mirror import today_tree
 from tools.mirror.build import CONFIG, CONFIG_2021, DEFAULT_ROOT, build_mirror, environment
 from tools.mirror.pythons import installed_pythons
 
 FAMILIES = ("gfx94X-dcgpu", "gfx950-dcgpu")
-STOCK, WITH_CCACHE, IN_PLACE = "Stock", "Stock with ccache", "In place"
+STOCK, IN_PLACE = "Stock", "In place"
 _RECIPE = DEFAULT_PROJECT.recipe_table()
 _OP_SWITCHES = {f"APEX_BUILD_{today_tree.OPS[op][0]}": "1" for op in (*_RECIPE["ops"], *_RECIPE["optional_ops"])}
 SUBJECTS = {
@@ -62,70 +62,66 @@ def libraries_in(wheel: Path) -> dict[str, bytes]:
 def one_cold_cell(builders: Builders, cell: Cell) -> Row:
     builders.install([cell])
     ours = builders.ours([cell], "cold")
-    print(f"Profile: {builders.profile('cold')}", flush=True)
     theirs = builders.stock(cell, builders.wheel(cell, "cold"))
     return Row.of_ratio(f"One cell, empty caches, {builders.subject.title}", ours, STOCK, theirs, 4)
 
 
-def after_a_cold_cell(builders: Builders, cell: Cell) -> Iterator[Row]:
-    """The cases in which most of the work has been done before."""
-    builders.stock_in_place(cell)
-    theirs = median(3, lambda _: builders.stock_in_place(cell))
+def same_inputs_again(builders: Builders, cell: Cell) -> Iterator[Row]:
     ours = median(5, lambda _: builders.ours([cell], "cold"))
+    theirs = median(3, lambda _: builders.stock_in_place(cell))
     yield Row("Nothing changed", ours, IN_PLACE, theirs, "under 1 s", ours.seconds < 1)
+
+    cold = builders.wheel(cell, "cold")
+    ours = median(3, lambda number: builders.ours([cell], f"cached{number}"))
+    require_same_bytes(builders.wheel(cell, "cached1"), cold)
+    yield Row.of_ratio("Every file cached", ours, STOCK, median(3, lambda _: builders.stock(cell, cold)), 2)
+
+
+def new_torch(builders: Builders, cell: Cell, index: str) -> Row:
+    cold = builders.wheel(cell, "cold")
+    builders.install([cell], index)
+    ours = builders.ours([cell], "new-torch")
+    if libraries_in(builders.wheel(cell, "new-torch")) != libraries_in(cold):
+        sys.exit("With the same headers, a new torch gave other libraries than the cold build.")
+    outcomes = [file["outcome"] for file in builders.compiled_files("new-torch")]
+    all_hit = outcomes == ["hit"] * len(builders.compiled_files("cold"))
+    return Row("A new build of torch", ours, STOCK, builders.stock(cell, cold), "no file is compiled", all_hit)
+
+
+def new_sdk_and_an_edit(builders: Builders, cell: Cell, index: str) -> Iterator[Row]:
+    builders.install([cell], index)
+    ours = builders.ours([cell], "new-sdk")
+    yield Row("A new torch and a new SDK", ours, STOCK, builders.stock(cell, builders.wheel(cell, "new-sdk")))
 
     builders.ours_after_edit(cell, "edit", 0)  # makes the shell's environment, as a first session does
     ours = median(3, lambda number: builders.ours_after_edit(cell, "edit", number + 1))
-    print(f"Profile: {builders.profile('edit')}", flush=True)
     theirs = median(3, lambda number: builders.stock_in_place(cell, number + 4))
-    yield Row.of_ratio("One kernel edited, until it is imported", ours, IN_PLACE, theirs, 3)
+    yield Row.of_ratio("One kernel edited, until it is loaded", ours, IN_PLACE, theirs, 3)
 
 
-def with_warm_caches(builders: Builders, cell: Cell) -> Iterator[Row]:
-    """Both sides' caches hold this cell. It ends with empty ones on our side."""
-    cold = builders.wheel(cell, "cold")
-    ours = median(3, lambda number: builders.ours([cell], f"cached{number}"))
-    print(f"Profile: {builders.profile('cached1')}", flush=True)
-    require_same_bytes(builders.wheel(cell, "cached1"), cold)
-    theirs = median(3, lambda _: builders.stock(cell, cold, ccache=True))
-    yield Row.of_ratio("Every file cached", ours, WITH_CCACHE, theirs, 2)
-
-    builders.install([cell], write_next_index(builders.folder / "torch", cell.python, "gfx942", new_sdk=False))
-    ours = builders.ours([cell], "new-torch")
-    print(f"Profile: {builders.profile('new-torch')}", flush=True)
-    if libraries_in(builders.wheel(cell, "new-torch")) != libraries_in(cold):
-        sys.exit("With the same headers, a new torch gave other libraries than the cold build.")
-    none_compiled = all(file["outcome"] == "hit" for file in builders.compiled_files("new-torch"))
-    theirs = builders.stock(cell, cold, ccache=True)
-    yield Row("A new build of torch", ours, WITH_CCACHE, theirs, "no file is compiled", none_compiled)
-
-    builders.install([cell], write_next_index(builders.folder / "sdks", cell.python, "gfx942", new_sdk=True))
-    ours = builders.ours([cell], "new-sdk")
-    print(f"Profile: {builders.profile('new-sdk')}", flush=True)
-    yield Row("A new torch and a new SDK", ours, WITH_CCACHE, builders.stock(cell, cold, ccache=True))
+def six_cold_cells(builders: Builders, pythons: list[str], index: str, first_of_stock: Cost) -> Row:
+    """This is also the cold build for the last two cases, so it takes their SDK and their edited source."""
+    first, *others = cells = [Cell(python, "release/2.9", family) for python in pythons for family in FAMILIES]
     builders.empty_caches()
-    builders.ours([cell], "new-sdk-cold")
-    require_same_bytes(builders.wheel(cell, "new-sdk"), builders.wheel(cell, "new-sdk-cold"))
-    builders.empty_caches()
+    builders.install(cells, index)
+    ours = builders.ours(cells[::-1], "matrix", "--source-dir", builders.patched)
+    require_same_bytes(builders.wheel(first, "edit"), builders.wheel(first, "matrix"))
+
+    # Stock's cache holds the first cell already. Its third Python costs as much as its second.
+    second_family, *second_python = (builders.stock(cell, builders.wheel(cell, "matrix")) for cell in others[:3])
+    theirs = sum([second_family, *second_python, *second_python], first_of_stock)
+    return Row.of_ratio("3 Pythons x 2 families, empty caches", ours, STOCK, theirs, 10)
 
 
-def whole_comparison(builders: Builders, pythons: list[str]) -> Iterator[Row]:
-    cell, second_family = (Cell(pythons[0], "release/2.9", family) for family in FAMILIES)
-    yield one_cold_cell(builders, cell)
-    yield from after_a_cold_cell(builders, cell)
-    one_python = builders.stock(cell, builders.wheel(cell, "cold"), ccache=True)
-    yield from with_warm_caches(builders, cell)
-
-    # The edited source serves here, so that this is also the cold build with which the edit's wheel is compared.
-    cells = [Cell(python, "release/2.9", family) for family in FAMILIES[::-1] for python in pythons[::-1]]
-    builders.install(cells)
-    ours = builders.ours(cells, "matrix", "--source-dir", builders.patched)
-    print(f"Profile: {builders.profile('matrix')}", flush=True)
-    require_same_bytes(builders.wheel(cell, "edit"), builders.wheel(cell, "matrix"))
-    one_python += builders.stock(second_family, builders.wheel(second_family, "matrix"), ccache=True)
-    # Each Python has its torch at another path, so stock's cache shares nothing between them.
-    theirs = one_python + one_python + one_python
-    yield Row.of_ratio("3 Pythons x 2 families, empty caches", ours, f"{WITH_CCACHE}, one Python x 3", theirs, 10)
+def every_case(builders: Builders, pythons: list[str], dists: list[Path]) -> Iterator[Row]:
+    cell = Cell(pythons[0], "release/2.9", FAMILIES[0])
+    cold = one_cold_cell(builders, cell)
+    yield cold
+    yield from same_inputs_again(builders, cell)
+    yield new_torch(builders, cell, write_next_index(builders.folder / "new-torch-index", dists, new_sdk=False))
+    next_night = write_next_index(builders.folder / "new-sdk-index", dists, new_sdk=True)
+    yield from new_sdk_and_an_edit(builders, cell, next_night)
+    yield six_cold_cells(builders, pythons, next_night, cold.theirs)
 
 
 def main() -> int:
@@ -137,6 +133,7 @@ def main() -> int:
     if len(pythons) < 3:
         sys.exit("The benchmark needs three of Python 3.10 to 3.14. Get more with `uv python install`.")
     build_mirror(DEFAULT_ROOT, pythons, print)
+    dists = mirrored_dists(pythons)
     os.environ.update(environment(DEFAULT_ROOT))
     for name in ("APEX_WHEELS_CONFIG", "APEX_WHEELS_WORKDIR", "PYTHONDONTWRITEBYTECODE"):
         os.environ.pop(name, None)
@@ -146,7 +143,7 @@ def main() -> int:
         os.environ["APEX_WHEELS_CACHE"] = f"{scratch}/cache"
         for name in wanted:
             builders, cell = Builders(Path(scratch), SUBJECTS[name]), Cell(running, "release/2.9", FAMILIES[0])
-            for row in whole_comparison(builders, pythons) if name == "default" else [one_cold_cell(builders, cell)]:
+            for row in every_case(builders, pythons, dists) if name == "default" else [one_cold_cell(builders, cell)]:
                 print(row, flush=True)
                 rows.append(row)
     print(f"\nWith {JOBS} jobs:\n\n| Case | Peer | Its time | Ours | Ratio | Goal | Busy cores |\n{'|---' * 7}|")

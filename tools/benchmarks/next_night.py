@@ -3,7 +3,7 @@
 import io
 import tarfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tools.mirror import torch_wheel
@@ -15,16 +15,20 @@ from tools.mirror.toolchain import HIP_VERSION, ROCM_VERSION, build_toolchain
 _NEW_TORCH = {torch_wheel.VERSION: f"2.9.2+rocm{ROCM_VERSION}"}
 _NEW_SDK = {torch_wheel.VERSION: "2.9.2+rocm7.2.5", ROCM_VERSION: "7.2.5"}
 _HIP_BUILD = HIP_VERSION.rpartition(".")[2]
-_NAMES_A_VERSION = ("/METADATA", "torch/version.py")
 
 
-def write_next_index(folder: Path, python: str, chip: str, *, new_sdk: bool) -> str:
+def mirrored_dists(pythons: Sequence[str]) -> list[Path]:
+    """The mirror's real packages. Ask for them while APEX_WHEELS_CACHE is still the one that holds them."""
+    sdk = build_sdk(build_toolchain())
+    folders = (sdk, sdk / MULTI_ARCH, *map(torch_wheel.build_torch, pythons))
+    return [dist for folder in folders for dist in dists_in(folder)]
+
+
+def write_next_index(folder: Path, dists: Sequence[Path], *, new_sdk: bool) -> str:
     """Returns the index's address. torch keeps its headers. A new SDK has another HIP version in its own."""
-    changes, sdk, files = _NEW_SDK if new_sdk else _NEW_TORCH, build_sdk(build_toolchain()), folder / "files"
+    changes, files = _NEW_SDK if new_sdk else _NEW_TORCH, folder / "files"
     files.mkdir(parents=True)
-    dists = [dist for each in (sdk, sdk / MULTI_ARCH, torch_wheel.build_torch(python)) for dist in dists_in(each)]
-    needed = [dist for dist in dists if "_device_" not in dist.name or chip in dist.name]
-    issued = [dist if _changed(dist.name, changes) == dist.name else _reissue(dist, files, changes) for dist in needed]
+    issued = [dist if _changed(dist.name, changes) == dist.name else _reissue(dist, files, changes) for dist in dists]
     write_index(folder / "index", {dist.name: dist for dist in issued})
     return (folder / "index").as_uri()
 
@@ -52,7 +56,7 @@ def _members(wheel: zipfile.ZipFile, changes: Mapping[str, str]) -> Iterator[Mem
         if ".dist-info/" in entry.filename:
             continue
         content = wheel.read(entry)
-        if entry.filename.endswith(_NAMES_A_VERSION):
+        if entry.filename == "torch/version.py":
             content = _changed(content.decode(), changes).encode()
         if entry.filename.endswith("_devel.tar"):  # the lengths stay, so the archive stays whole
             for mark in ("HIP_VERSION_PATCH ", "HIP_VERSION_PATCH="):
