@@ -112,7 +112,7 @@ class Builders:
         )
 
     def stock(self, cell: Cell, like: Path) -> Cost:
-        """A wheel through ccache from a fresh tree, which always lies at one path. It must hold the same GPU code as `like`."""
+        """A wheel through ccache, from a fresh tree at one fixed path. It must hold the same GPU code as `like`."""
         tree = self.folder / "stock"
         shutil.rmtree(tree, ignore_errors=True)
         measure(["git", "clone", self.patched, tree], self.folder)
@@ -168,9 +168,7 @@ class Builders:
             "MAX_JOBS": str(JOBS),
             "PYTHONPATH": f"{frontend}{os.pathsep}{packages}",
             "PYTORCH_ROCM_ARCH": target,
-            "CXX": str(
-                write_alias(self.folder / "with-ccache" / "g++", [str(self._ccache), "g++"])
-            ),  # torch takes one word
+            "CXX": str(write_alias(self.folder / "with-ccache" / "g++", [str(self._ccache), "g++"])),
             "PYTORCH_NVCC": f"{self._ccache} compiler_type=clang {self.folder}/sdk/bin/hipcc",
             "CCACHE_DIR": str(self.folder / "stock-ccache"),
             "CCACHE_NOHASHDIR": "1",
