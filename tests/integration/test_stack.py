@@ -191,6 +191,9 @@ def test_the_test_files_decide_publishing_as_configured(stack):
 
     off = {name: {"enabled": False} for name in ("test_hangs", "test_crashes")}
     only_these_checks(world, "pytorch", {}, **off, test_wrong={"skip": ["flaky"]})
+    said = world.run("build", "--project", "torch", code=1).said
+    assert "an earlier failure stands" in said and "build.revision" in said
+    only_these_checks(world, "pytorch", {"has a version": "assert torch.__version__"}, test_wrong=harmless)
     said = world.run("build", "--project", "torch").said
     assert "the wheel is reused" in said and "test/test_skips.py failed, which does not block" in said
     assert len(list(folder.glob("junit-*.xml"))) == 2

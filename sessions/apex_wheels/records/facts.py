@@ -120,8 +120,8 @@ class Fact(Model):
         checks = f" that runs {', '.join(self.parts)}" if self.parts else ""
         checks += " and skips nothing that failed" if self.unpassed else ""
         launcher = ", first with the same --under command and then without it" if self.launcher else ""
-        mistake = " If a check was itself wrong, correct it under the same name." if self.unpassed else ""
-        return f"Only a later pass of {command}{where}{checks} clears that{launcher}.{mistake}"
+        mistake = " If a check was itself wrong, correct it under the same name, or raise build.revision."
+        return f"Only a later pass of {command}{where}{checks} clears that{launcher}.{mistake if self.unpassed else ''}"
 
 
 class Verdict(Model):
