@@ -62,6 +62,7 @@ def test_a_build_stops_until_it_can_be_had(world, call, channel, pins):
     assert world.manifest()["lock"]["host_compiler"] == pins
 
 
+@pytest.mark.slow
 def test_the_setting_leaves_it_out_of_the_lock_and_a_released_lock_has_none(world, call):
     def locked():
         call("lock", "--out", "lock.json")

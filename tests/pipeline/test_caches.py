@@ -40,6 +40,7 @@ def state_of(repository):
     return {path: path.read_bytes() for path in (repository / ".git").rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [remove("git/*/HEAD"), remove("git/*/refs"), remove("git/*/objects"), cut("git/*/objects/**/*", 20)],
@@ -111,6 +112,7 @@ def test_a_build_removes_the_environment_of_a_torch_that_is_no_longer_used(world
     assert not old.exists() and list(cache.glob(f"envs/*/{READY}"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_log_on_a_full_disk_is_named_and_does_not_block_the_program(tmp_path):
     (log := tmp_path / "compile.log").symlink_to("/dev/full")

@@ -140,6 +140,7 @@ def test_a_requirements_password_serves_the_install_and_reaches_no_lock_or_log(w
     assert "s3cret" not in said and not any(b"s3cret" in path.read_bytes() for path in kept if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_release_beats_its_own_alpha_on_any_of_the_indexes(world, lock):
     cell = Cell(PYTHON, "release/2.10", "gfx94X-dcgpu")
     world.pin(world.push({}), "release/2.10")
@@ -153,6 +154,7 @@ def test_a_release_beats_its_own_alpha_on_any_of_the_indexes(world, lock):
     assert lock(cell).packages_of(cell).torch == f"2.10.0+rocm{MARCH_1}"
 
 
+@pytest.mark.slow
 def test_an_exact_version_is_never_replaced(world, lock):
     night(world, MARCH_1)
     locked = lock()
@@ -228,6 +230,7 @@ def test_a_stranger_on_the_default_index_replaces_no_private_package(world, lock
     assert pinned_version(lock().packages_of(CELL).pins, "build-tools") == "80.0"
 
 
+@pytest.mark.slow
 def test_a_torch_index_that_has_everything_needs_no_default_index(world, lock, monkeypatch):
     world.index.add("setuptools", "81.0.0")
     world.configure("environment", tools=["setuptools"])
@@ -239,6 +242,7 @@ def test_a_torch_index_that_has_everything_needs_no_default_index(world, lock, m
     assert (installed(world, locked, ["setuptools"]) / "setuptools-81.0.0.dist-info").is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variable", ["UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_DEFAULT_INDEX", "UV_FIND_LINKS"])
 def test_amds_packages_come_only_from_the_torch_index(world, lock, monkeypatch, caplog, variable):
     world.index.hashes = False
@@ -342,6 +346,7 @@ def test_metadata_is_read_from_the_end_of_a_wheel(tmp_path, caplog, megabytes, r
     assert ("all of it is read" in caplog.text) != ranges
 
 
+@pytest.mark.slow
 def test_without_ranges_a_wheel_is_read_for_its_metadata_only_once(world, lock, bucket):
     bucket.ranges = False
     wheel = next(world.index.folder.glob("torch/*.whl"))

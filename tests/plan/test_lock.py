@@ -33,6 +33,7 @@ def apex_of(lock):
     return resolve
 
 
+@pytest.mark.slow
 def test_a_release_takes_its_pin_and_nightly_takes_master(world, apex_of):
     pinned, master = git(world.apex, "rev-parse", "HEAD"), world.push({"new": "1"}, pin=False)
     commit(world.pytorch, {}, branch="nightly")
@@ -84,6 +85,7 @@ def test_the_users_own_url_rewriting_applies(world, apex_of, monkeypatch):
     assert apex_of().chosen_by == "pin"
 
 
+@pytest.mark.slow
 def test_a_silent_origin_is_given_up_on(world, apex_of, monkeypatch):
     world.configure("environment", patience_seconds=1)
     monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file:git")
@@ -114,6 +116,7 @@ def silent_host(monkeypatch):
     dead_hosts.forget()
 
 
+@pytest.mark.slow
 def test_a_silent_index_is_waited_for_once_and_not_for_each_family(world, lock, silent_host):
     host, calls = silent_host
     world.configure("indexes.per-family", url=f"http://{host}/{{family}}/")
@@ -124,6 +127,7 @@ def test_a_silent_index_is_waited_for_once_and_not_for_each_family(world, lock, 
     assert (locked.problem_of(OTHER_FAMILY).exit_code, calls()) == (4, 1)
 
 
+@pytest.mark.slow
 def test_a_silent_origin_is_waited_for_once_and_not_for_each_cell(tmp_path, silent_host):
     host, calls = silent_host
     for name in ("apex", "apex", "vision"):

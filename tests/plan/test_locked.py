@@ -57,6 +57,7 @@ def test_what_a_backend_asks_for_and_a_setup_works_out_is_locked_and_replayed(wo
     assert any(pin.startswith("for-running==1.0 --hash=") for pin in packages["pins"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["a patch", "a patch to an sdist", "the recipe"])
 def test_a_requirement_that_the_user_adds_is_in_the_lock(world, call, default_index, how):
     default_index.add("added", "1.0")

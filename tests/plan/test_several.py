@@ -16,6 +16,7 @@ def project(world, name, arguments="", **files):
     return f"./{name}"
 
 
+@pytest.mark.slow
 def test_a_broken_origin_or_requirement_stops_only_its_own_project(world, lock, call):
     world.configure("projects.gone", distribution="gone", origin=(world.root / "nowhere").as_uri())
     Index(world.root / "default-index").add("einops", "1.0")

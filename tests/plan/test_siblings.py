@@ -55,6 +55,7 @@ def test_a_job_holds_the_projects_that_need_each_other(lock_of):
     assert (together.name, set(together.projects)) == (whole.name, set(lock.projects))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", ["by its address", "only as a recipe"])
 def test_a_sibling_is_found_however_the_settings_name_it(world, call, listed):
     origin = write_project(world.root / "base")
@@ -92,6 +93,7 @@ def seer(world):
     return write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("required", "recipe", "built"),
     [

@@ -52,6 +52,7 @@ def test_each_way_in_which_nightlies_go(world, nightlies, lock, way):
     assert packages.torch == RELEASE and "stable index" in packages.note
 
 
+@pytest.mark.slow
 def test_nightlies_come_first_unless_the_user_asks_for_stable(world, nightlies, lock):
     assert lock().packages_of(CELL).torch == NIGHT
     world.configure(("torch", "release/2.9"), index=["Stable", "per-family"])

@@ -43,6 +43,7 @@ def test_each_record_opens_whole(release):
         assert is_within(json.loads(path.read_text()), rewritten) and rewritten["schema_version"] == 2
 
 
+@pytest.mark.slow
 def test_a_lock_installs_what_it_says_although_every_upstream_has_moved(world, old, call, monkeypatch):
     commit(old / "apex", {"notes.txt": "later"})
     (world.home / "patches/apex/0001-mend.patch").unlink()
@@ -66,6 +67,7 @@ def test_a_lock_installs_what_it_says_although_every_upstream_has_moved(world, o
     ]
 
 
+@pytest.mark.slow
 def test_the_patches_of_its_tree_can_be_saved(world, old, call, release):
     call("patch")
     TreeState.path(world.tree).write_bytes((STORED / release / "tree-state.json").read_bytes())

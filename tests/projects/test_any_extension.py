@@ -129,6 +129,7 @@ def test_a_library_from_elsewhere_needs_the_recipes_leave_and_a_stripped_one_doe
     call("build", "--project", "tiny")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [

@@ -202,6 +202,7 @@ def test_nvidias_code_runs_on_later_chips_of_its_generation(user):
     assert "this machine has sm_90" in user.run(USE, fails=True, STUB_GPUS="sm_90")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "standard"), [(TORCH, 17), ("2.14.0+rocm7.2.4", 20)])
 def test_a_jit_op_compiles_with_torchs_standard_the_pip_sdk_and_the_wheels_targets(user, version, standard):
     user.install_torch(version)
@@ -214,6 +215,7 @@ def test_a_jit_op_compiles_with_torchs_standard_the_pip_sdk_and_the_wheels_targe
     assert f"-std=c++{standard}" in call["device"] and "-DROCM_WAVEFRONT_SIZE=64" in call["host"]
 
 
+@pytest.mark.slow
 def test_a_jit_op_compiles_after_torch_and_the_builder_have_concluded_that_there_is_no_sdk(user):
     user.install_apex("jit")
     user.install_build_tools()
@@ -241,6 +243,7 @@ def test_a_jit_op_says_what_it_needs(user):
     assert user.run(COMPILE, fails=True, CXX="absent++").endswith(sentence)
 
 
+@pytest.mark.slow
 def test_a_probe_for_an_op_that_cannot_be_compiled_fails_at_the_import(user):
     user.install_apex("jit")
     own_probe = "try:\n    import mlp_cuda\nexcept ImportError:\n    mlp_cuda = None\n"
@@ -253,6 +256,7 @@ def test_a_probe_for_an_op_that_cannot_be_compiled_fails_at_the_import(user):
     assert user.run("import mlp_cuda, sys; print('torch.utils.cpp_extension' in sys.modules)") == "False"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", ["no hipBLAS", "another release"])
 def test_an_sdk_that_cannot_serve_this_torch_is_passed_over(user, flaw):
     user.install_apex("jit")
@@ -269,6 +273,7 @@ def test_an_sdk_that_cannot_serve_this_torch_is_passed_over(user, flaw):
     assert json.loads(user.run(COMPILE, ROCM_HOME=home))[0]["sdk"] == str(user.site / "_rocm_sdk_devel")
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_unpack_pips_sdk_once(user):
     user.install_apex("jit")
     user.install_build_tools()
@@ -279,6 +284,7 @@ def test_ranks_that_start_together_unpack_pips_sdk_once(user):
         assert set(ranks.map(user.run, [find] * 4)) == {str(user.site / "_rocm_sdk_devel")}
 
 
+@pytest.mark.slow
 def test_a_builders_own_targets_do_not_replace_the_wheels(user):
     user.install_apex("jit")
     user.install_build_tools()

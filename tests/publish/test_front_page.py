@@ -68,6 +68,7 @@ def test_each_cell_of_the_table_leads_to_its_details(desk, site, build):
     site.assert_no_link_dangles()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "mark", "words"),
     [

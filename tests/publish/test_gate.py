@@ -218,6 +218,7 @@ def test_a_newer_torch_branch_is_no_rival(desk):
     assert "pip takes 1.11+a, which is for another torch" in wheel["notes"][-1]
 
 
+@pytest.mark.slow
 def test_a_wheel_waits_only_for_the_projects_that_it_needs(desk, site):
     run = {"projects": ("pytorch", "torchvision", "ourlib", "apex")}
     torch = desk.build(project="pytorch", version="2.9.1+rocm7.2.4", smoke="failed", **run)

@@ -108,6 +108,7 @@ def test_only_the_dev_channel_offers_a_staged_wheel(desk, site, build, install, 
     assert "it is only in staging" in install(code=1).err
 
 
+@pytest.mark.slow
 def test_an_index_of_the_first_release_gives_the_same_packages(published, site, install, user):
     (record,) = site.root.glob(f"{INDEX}_records/{published[1].name}.*.manifest.json")
     record.write_bytes(published[1].with_name("manifest.json").read_bytes())  # that release withheld nothing
@@ -119,6 +120,7 @@ def test_an_index_of_the_first_release_gives_the_same_packages(published, site, 
     assert user.packages() == whole_set(NEW, NEW_TORCH)
 
 
+@pytest.mark.slow
 def test_a_wheel_that_fails_the_check_or_does_not_install_is_an_error(desk, site, build, install):
     wheel = build(files=ops("gfx90a"))
     desk.dev("publish")
@@ -140,6 +142,7 @@ def test_without_an_activated_environment_path_decides(published, install, user,
     assert f"--python '{user.folder}/bin/python'" in install("--dry").out
 
 
+@pytest.mark.slow
 def test_a_password_in_the_address_is_used_and_not_shown(published, desk, site, user):
     with serve(site.root, login="me:hunter2") as server:
         assert "answers 401" in desk.invoke("install", "--from", server.url, code=4).err

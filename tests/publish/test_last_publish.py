@@ -88,6 +88,7 @@ def test_a_pure_wheel_is_not_outranked_by_an_earlier_one_from_another_python(des
     desk.dev("verify-index")
 
 
+@pytest.mark.slow
 def test_staging_says_that_install_stays_with_the_released_wheel(desk, build, users, public):
     build()
     desk.dev("publish")
@@ -138,6 +139,7 @@ def test_a_colleague_without_the_url_setting_keeps_the_stored_address(desk, site
     assert not [key for key in site.snapshot() if b"file://" in (site.root / key).read_bytes()]
 
 
+@pytest.mark.slow
 def test_outside_dev_a_wheel_outlives_the_index_of_its_torch(desk, site, build, fresh, upstream, monkeypatch):
     desk.configure(f'[channels.nightly]\nroot = "{site.to}"\nscheduler = {{ NIGHT = "yes" }}')
     monkeypatch.setenv("NIGHT", "yes")

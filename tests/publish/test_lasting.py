@@ -138,6 +138,7 @@ def test_with_torch_copies_each_file_once_and_the_lines_outlive_the_upstream(
     assert site.snapshot() == before
 
 
+@pytest.mark.slow
 def test_torch_can_be_copied_later_and_a_lost_copy_again(desk, site, build, fresh, upstream):
     wheel = build()
     desk.dev("publish")
@@ -262,6 +263,7 @@ def test_a_requirement_is_published_only_with_an_address_that_is_known_to_be_saf
     assert "hunter2" not in desk.dev("publish", code=code).err
 
 
+@pytest.mark.slow
 def test_prune_spares_the_released_sibling_of_a_staged_wheel(desk, site):
     needed = desk.release(project="torchsort", version="1.0+a")
     shutil.rmtree(desk.dist)

@@ -20,6 +20,7 @@ def on_the_page(site, inside):
     return {figure.figcaption.text: figure.code.text for figure in figures}
 
 
+@pytest.mark.slow
 def test_with_two_indexes_the_default_one_supplies_rocm(upstream, fresh):
     """The stand-ins are awkward enough: this is the line that we used to print."""
     found = fresh().run(f"pip install --extra-index-url {upstream.url}/amd/ torch=={OLD_TORCH}")
@@ -64,6 +65,7 @@ def test_the_shared_form_is_short_and_holds_for_every_python(desk, site, build, 
         assert fresh().run(f"{shared['uv']} --python-version {python}") == whole_set(f"{OLD}.py{python}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", INSTALLERS)
 def test_the_shared_form_fails_where_no_wheel_is_left(desk, build, fresh, upstream, installer):
     for version in ("0", "0+no.wheel.for.this.python"):  # a stranger can read the file, and upload what it asks for

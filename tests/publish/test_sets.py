@@ -119,6 +119,7 @@ def test_a_branch_that_lacks_a_project_is_not_the_one_on_offer(desk, site, add, 
     assert "No wheel of beta fits" in said and "--project alpha" in said and list(user.packages()) == ["torch"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installer", ["pip", "uv pip"])
 def test_without_a_common_torch_nothing_is_installed(desk, site, add, install, fresh, installer):
     add("alpha"), add("beta", torch=LATER_TORCH)
@@ -156,6 +157,7 @@ def test_a_siblings_version_is_one_that_the_wheel_accepts(desk, site, add, fresh
     assert "newest wheels of torchsort are passed over" in site.front_page()
 
 
+@pytest.mark.slow
 def test_a_wheel_whose_sibling_is_withdrawn_is_not_offered(desk, site, add, install, fresh):
     sibling = add("torchsort")
     add("ourlib", requires=["torchsort"]), add("alpha")
@@ -177,6 +179,7 @@ def test_a_staged_wheel_finds_its_sibling_among_the_released(desk, site, add, fr
     assert set(ours(fresh().run(file_line(site, "ourlib", STAGING)))) == {"ourlib", "torchsort"}
 
 
+@pytest.mark.slow
 def test_one_address_is_given_for_a_torch_that_only_some_wheels_copied(desk, site, add, fresh):
     add("alpha")
     desk.dev("publish")
@@ -198,6 +201,7 @@ def test_the_line_for_an_installed_torch_takes_none_from_an_index(desk, site, ad
     assert set(ours(user.run(line))) == {"alpha", "beta"}
 
 
+@pytest.mark.slow
 def test_prune_keeps_what_the_lines_lead_to(desk, site, add, fresh):
     add("torchsort"), add("ourlib", requires=["torchsort"]), add("alpha")
     desk.dev("publish")

@@ -227,6 +227,7 @@ def test_a_build_that_cannot_check_its_environment_does_not_leave_the_old_result
     assert call.json("status", code=1)[0]["stage"] == "environment"
 
 
+@pytest.mark.slow
 def test_a_failure_that_only_an_earlier_release_recorded_outlives_a_rebuild(world, call, bench):
     assert bench.build() and not bench.smoke("--deep", passes=False)
     shutil.rmtree(world.result() / "verdicts")

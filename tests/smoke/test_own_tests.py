@@ -13,6 +13,7 @@ def case(*methods):
     return "import os, unittest, apex\nclass Case(unittest.TestCase):\n" + "".join(f"  {text}\n" for text in methods)
 
 
+@pytest.mark.slow
 def test_the_sources_tests_run_and_every_skip_has_its_reason(tmp_path):
     spec = NORM_ONLY | {
         "deep_skips": {"*::test_listed": "known to be flaky", "*/run_b/*": "a script", "*::test_right": ""},

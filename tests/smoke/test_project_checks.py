@@ -96,12 +96,14 @@ def test_a_refusal_must_leave_the_gpu_usable(tmp_path, code, outcome, verdict):
     assert record.refused == ((NO_ROWS,) if outcome == "refused" else ())
 
 
+@pytest.mark.slow
 def test_a_check_waits_for_memory_that_another_program_holds(tmp_path):
     code = "if not torch.shortages: torch.shortages = 1; raise OSError"
     record = smoke_cell(tmp_path, fault=f"without rows: {code}").run()
     assert outcomes(record)[NO_ROWS] == ("passed", "right")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"),
     [("slow", "9 ms on the GPU, over 4 times torch's 1 ms"), ("sleeps", "on the host"), ("leaks", "leaks 512 bytes")],

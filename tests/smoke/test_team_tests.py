@@ -45,6 +45,7 @@ def test_it_reaches_a_builder_and_a_runner_that_lack_it_and_gates_the_wheel(worl
     assert call.json("publish", "--dev")["published"]
 
 
+@pytest.mark.slow
 def test_a_folder_travels_whole_and_runs_beside_the_sources_deep_tests(tmp_path):
     reads = (
         "import pathlib, helper\ndef test_data(): assert pathlib.Path('checks/data.bin').read_bytes() == helper.DATA"

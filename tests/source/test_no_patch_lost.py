@@ -72,6 +72,7 @@ def test_without_history_the_heading_tells_lookalikes_apart(world, call):
         call("check-patches", "--project", "tiny_ext", code=code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forward", "upstream", "outcome"),
     [
@@ -122,6 +123,7 @@ def test_lines_that_git_would_drop_from_an_edited_patch_are_refused(world, call)
     assert "git would drop them" in call("check-patches", code=2)
 
 
+@pytest.mark.slow
 def test_a_prepared_tree_gets_a_new_patch_and_is_refused_with_a_changed_one(world, call, lock):
     write_files(world.home, {"patches/apex/1.patch": patch_text((3, "line 3", "three"))})
     call("patch")
@@ -165,6 +167,7 @@ def test_saving_keeps_what_happened_to_another_patch_on_the_disk(world, call, se
     assert notes.startswith("one more") and ("new 2" in notes) == (change == ("Patch 2", "Reworded"))
 
 
+@pytest.mark.slow
 def test_a_patch_that_changed_on_both_sides_is_not_overwritten(world, call, second):
     second.write_text(second.read_text().replace("new 2", "on the disk"))
     write_files(world.tree, {"mine.txt": "in the tree"})
@@ -181,6 +184,7 @@ def test_the_patch_of_a_dropped_commit_is_kept_aside(world, call, second):
     assert text in [path.read_text() for path in (world.tree / ".git/replaced-patches").iterdir()]
 
 
+@pytest.mark.slow
 def test_the_saved_patches_of_a_project_without_a_recipe_stop_no_other_project(world, call):
     commit(world.root / "tiny", FILES)
     call("patch", "--project", world.root / "tiny")

@@ -74,6 +74,7 @@ def test_a_broken_file_that_only_the_build_knows_to_ship_is_refused_too(world):
     assert not list(world.result().glob("*.whl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["torch", "script"])
 def test_hipify_that_converts_nothing_of_a_cuda_tree_is_an_error(world, call, how):
     idle = (FILES / "hipify_python.py").read_text().replace('".cu"', '".none"')

@@ -49,6 +49,7 @@ def subjects(world):
     return git(world.tree, "log", "--reverse", "--format=%s").splitlines()
 
 
+@pytest.mark.slow
 def test_checkout_needs_no_index_and_prints_its_json(world):
     world.configure("indexes.per-family", url=(world.root / "nowhere").as_uri())
     found = world.json("checkout", "--torch", "2.9")
@@ -60,6 +61,7 @@ def test_checkout_needs_no_index_and_prints_its_json(world):
     )
 
 
+@pytest.mark.slow
 def test_applied_merged_and_conflicting_are_told_apart(world, task):
     world.push({"notes.txt": "moved down\n" * 5 + NOTES.replace("line 10\n", "ten, twice\n")})
     patches = world.home / "patches"
@@ -86,6 +88,7 @@ def test_applied_merged_and_conflicting_are_told_apart(world, task):
     assert "line 2\nthree\n" in (world.tree / "notes.txt").read_text()
 
 
+@pytest.mark.slow
 def test_the_2021_series_is_no_default_and_fits_no_other_tree(world, task):
     assert "0 patches applied" in task("patch")
     world.configure("projects.apex", series=["apex-2021"])
@@ -145,6 +148,7 @@ def test_save_patches_closes_the_loop(world, task):
     assert [path.name for path in world.home.glob("patches/*/*")] == ["0001-a.patch"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", ["changed", "untracked", "committed"])
 def test_a_persons_edits_are_never_lost(world, task, edit):
     task("checkout")
@@ -156,6 +160,7 @@ def test_a_persons_edits_are_never_lost(world, task, edit):
     assert (world.tree / name).read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_clean_tree_follows_upstream_and_keeps_the_persons_branches(world, task):
     task("checkout")
     mine = commit(world.tree, {"mine.txt": "mine"}, branch="experiment")
@@ -187,6 +192,7 @@ def test_saving_half_way_through_the_series_deletes_no_patch(world, task, stop):
     assert all((world.home / name).exists() for name in files)
 
 
+@pytest.mark.slow
 def test_a_tree_saved_from_the_persons_own_branch_follows_upstream_again(world, task):
     task("checkout")
     commit(world.tree, {"mine.txt": "mine"}, "Mine", branch="my-fix")
@@ -197,6 +203,7 @@ def test_a_tree_saved_from_the_persons_own_branch_follows_upstream_again(world, 
     assert subjects(world) == ["Start", "Change", "Mine"]
 
 
+@pytest.mark.slow
 def test_a_commit_made_after_a_killed_update_is_not_lost(world, task):
     task("checkout")
     TreeState.of(world.tree).changed(moving=True).write(TreeState.path(world.tree))

@@ -38,6 +38,7 @@ def test_a_missing_program_is_named():
         process.run(["true", "\0"])
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_a_cell_that_waits_for_another_run(tmp_path):
     endings = []
 

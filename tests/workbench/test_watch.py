@@ -170,6 +170,7 @@ def test_a_nox_session_watches_a_prepared_tree_and_tests_each_build_on_the_gpu(w
     assert watching.stop() == 130
 
 
+@pytest.mark.slow
 def test_what_cannot_be_watched_is_refused_at_once(world, call):
     folder, sdist = ["--source-dir", world.apex], extension.write_sdist(world.home / "tiny_ext-2.1.2.tar.gz")
     for flags in ([], ["--source-dir", sdist], ["--project", sdist], ["--torch-dir", world.pytorch]):
