@@ -232,7 +232,9 @@ def _parts(record: SmokeRecord) -> tuple[str, ...]:
         return check.title if check.title in asked else check.group
 
     if record.outcome == "passed":
-        parts = [*asked, *(part_of(check) for check in record.checks if check.outcome != "skipped")]
+        ran = [check for check in record.checks if check.outcome != "skipped"]
+        excused = [check.title for check in ran if not check.blocking]  # if one failed, the pass has a known fault
+        parts = [*asked, *map(part_of, ran), *excused]
     else:
         failed = [part_of(check) for check in record.checks if check.outcome == "failed" and check.blocking]
         parts = failed or list(asked)  # after a crash, nobody knows which part was to blame
