@@ -308,7 +308,8 @@ def _end_sessions(sessions: set[int]) -> None:
         deadline = time.monotonic() + _GRACE_SECONDS
         signalled: set[int] = set()
         while (members := _processes_in(sessions)) and time.monotonic() < deadline:
-            for pid in set(members) - signalled:
+            # The leaders come first, or one that waits for a child would go on when that ends.
+            for pid in sorted(set(members) - signalled, key=lambda pid: pid not in sessions):
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal_number)
             signalled.update(members)
