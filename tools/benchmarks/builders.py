@@ -57,6 +57,7 @@ class Builders:
         self.patched = self.folder / ".work" / "src" / f"{subject.project}-release2.9"
         self._jobs: dict[Cell, Job] = {}
         self._tools: dict[Cell, Tools] = {}
+        self._first_tools: dict[tuple[str, str], Tools] = {}
         self._ccache: str | None = None  # for both sides
         self.empty_caches()
 
@@ -120,7 +121,7 @@ class Builders:
         script = tree / "setup.py"  # without ninja, torch compiles on one core
         script.write_text(script.read_text().replace("use_ninja=False", "use_ninja=True"))
         cost = measure(
-            [self._tools[cell].python.executable, "-m", "build", *options], tree, self._stock_variables(cell)
+            [self._stock_tools(cell).python.executable, "-m", "build", *options], tree, self._stock_variables(cell)
         )
         if targets_by_llvm(next(tree.glob("dist/*.whl"))) != targets_by_llvm(like):
             sys.exit(f"The two wheels of {cell.name} differ in their ops or targets, so their times do not compare.")
@@ -140,7 +141,7 @@ class Builders:
 
     def stock_in_place(self, cell: Cell, edit: int | None = None) -> Cost:
         """In the tree of the last stock build, where ninja decides what to compile."""
-        tree, python = self.folder / "stock", self._tools[cell].python.executable
+        tree, python = self.folder / "stock", self._stock_tools(cell).python.executable
         env = self._stock_variables(cell) | {"CCACHE_DISABLE": "1"}  # it would only cost time here
         kernel = None if edit is None else _add_kernel(tree, edit)
         cost = measure([python, "setup.py", "build_ext", "--inplace", *self.subject.stock_options], tree, env)
@@ -149,14 +150,19 @@ class Builders:
         print(f"stock in place{', after an edit' if kernel else ''}: {cost}", flush=True)
         return cost
 
+    def _stock_tools(self, cell: Cell) -> Tools:
+        """A user upgrades torch in place, so the environment and the SDK stay as long as the SDK's version does."""
+        tools = self._tools[cell]
+        return self._first_tools.setdefault((cell.python, tools.sdk.version), tools)
+
     def _stock_variables(self, cell: Cell) -> dict[str, str]:
         """Links give torch and the SDK one path, whatever their Python and version, so that ccache can hit."""
-        tools, (target,) = self._tools[cell], self._jobs[cell].family.targets
+        tools, (target,) = self._stock_tools(cell), self._jobs[cell].family.targets
         frontend = self.scratch / f"frontend-{cell.python}"
         if not frontend.exists():
             where = ["--python", str(tools.python.executable), "--target", str(frontend)]
             measure([uv_program(), "pip", "install", *where, "build"], self.scratch)
-        packages = _link(self.folder / "packages", tools.torch.folder.parent)
+        packages = _link(self.folder / "packages", self._tools[cell].torch.folder.parent)
         variables = tools.variables(_link(self.folder / "sdk", tools.sdk.home))
         # apex's builders ask this for the GPU.
         rocminfo = f"#!/bin/sh\necho 'Name: {target}'\necho 'Wavefront Size: 64'\n"
