@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tools.gpu.bench import PORTED_2021, TODAY, open_bench, parser_for
-from tools.gpu.catalogue import CATALOGUE_STEPS
+from tools.gpu.catalogue import BUILDS, ONE_LINE, TESTS
 from tools.gpu.schedule import Step, choose, run_all
 from tools.gpu.steps import MEGATRON, STEPS, from_elsewhere
 from tools.gpu.variants import OVERRUN, VARIANTS
@@ -17,7 +17,7 @@ from tools.mirror.downloads import download
 from tools.mirror.origins import APEX_SDIST
 from tools.mirror.today_tree import ADAM_SDIST, SOFTMAX_SDIST
 
-ALL_STEPS = (*STEPS, *CATALOGUE_STEPS)
+ALL_STEPS = (*BUILDS, *TESTS, *STEPS, ONE_LINE)  # The longest chain of steps starts first.
 
 
 def main():

@@ -79,6 +79,7 @@ class Bench:
     def configure(self, job, source, only=(), recipe=""):
         """`recipe` holds more lines for the recipe. The machine's own g++ and ccache need no network."""
         text = '[build]\nhost_compiler = "machine"\n[compiler]\ncache = "ccache"\n'
+        text += '[projects.pytorch]\norigin = "absent"\n'  # Its commit would only be recorded.
         text += f'[projects.apex]\ncuda_origin = "{self.origin(source).as_uri()}"\n{recipe}\n'
         smoke = "[projects.apex.smoke]\n" + (f"only = {json.dumps(only)}\n" if only else "")
         if source != TODAY:

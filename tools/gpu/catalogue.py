@@ -32,7 +32,6 @@ def configure(bench, job):
     bench.configure(job, TODAY)
     with (bench.root / f"{job}.toml").open("a") as settings:
         settings.write(f"[channels.dev]\nroot = {json.dumps(str(bench.root / 'index'))}\n")
-        settings.write('[projects.pytorch]\norigin = "absent"\n')  # its commit would only be recorded
 
 
 def build(bench, job):
@@ -69,11 +68,10 @@ def one_line(bench):
     return f"{line}\n{used.strip()}"
 
 
-# They wait for apex, so that its long test runs while they compile.
-BUILDS = tuple(Step(f"catalogue/build-{job}", partial(build, job=job), f"{TODAY}/build") for job in JOBS)
+BUILDS = tuple(Step(f"catalogue/build-{job}", partial(build, job=job)) for job in JOBS)
 TESTS = tuple(
     Step(f"catalogue/test-{project}", partial(smoke, job=job, project=project), f"catalogue/build-{job}")
     for job, projects in JOBS.items()
     for project in projects
 )
-CATALOGUE_STEPS = (*BUILDS, *TESTS, Step("catalogue/one-line", one_line, f"{TODAY}/gate", alone=True))
+ONE_LINE = Step("catalogue/one-line", one_line, f"{TODAY}/gate", alone=True)
