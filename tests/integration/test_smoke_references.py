@@ -19,7 +19,7 @@ from tools.mirror.torch_wheel import build_torch
 FILES = Path(__file__).parents[1] / "support/smoke_files"
 # A CPU is slow at this. So every table runs in one type, and only a few get the large cases.
 LARGE = "more chunks|more rows|more columns|sizes around|widths from|vocabularies|well-known|large model|every multiple"
-LARGE += r"|random (sizes|lengths)|many rows|many tokens|\d,\d+ keys|516 keys|more batches|long context"
+LARGE += r"|random (sizes|lengths|numbers)|many rows|many tokens|\d,\d+ keys|516 keys|more batches|long context"
 TYPES = "(adam|rms_norm|.*softmax|rotary|weight_gradient): bfloat16|(sgd|lamb.*|adagrad|novograd|layer_norm): float32"
 TYPES += "|(scale|axpby|l2norm|master_sgd|contrib_adam|dense|mlp|xentropy|syncbn|flatten): float16"
 SOUND = f"(?!.*({LARGE}))({TYPES}|training:|kernels:|side effects:).*|scale: float16, .*|.*: bfloat16, random .*"
@@ -48,6 +48,11 @@ FAULTS = {
     "adam skips its thousandth call": ("training: 1,200 steps", "in step 1,000"),
     "adam seeds the generator": ("side effects: no random numbers are drawn", "random numbers that follow"),
     "a copy of a norm loses eps": ("layer_norm: bfloat16, copy.deepcopy", "the output of the copy"),
+    "a copy of a norm is no longer frozen": ("layer_norm: bfloat16, copies of a frozen layer", "'weight': True"),
+    "a compiled norm loses eps": ("layer_norm: bfloat16, torch.compile", "the output"),
+    "norm divides by a zero weight": ("layer_norm: bfloat16, memory_efficient, with zero weights", "a zero weight"),
+    "adam does not load eps": ("adam: bfloat16, saved and resumed", "after step 3"),
+    "softmax stops after 256 queries": ("softmax: bfloat16, the queries of well-known models", "the output"),
     "loading a norm loses its bias": ("layer_norm: bfloat16, load_state_dict", "the output of the copy"),
     "norms share what they keep for the backward pass": ("rms_norm: bfloat16, layers side by side", "gradient"),
     "norm is wrong at width 5120 alone": ("layer_norm: bfloat16, the widths of well-known models", "rows of 5,120"),
@@ -125,6 +130,7 @@ def outcomes(python, source):
 def test_right_kernels_fail_only_where_the_2021_classes_need_a_mend(outcomes):
     assert [case for case, (outcome, _) in outcomes[""].items() if outcome == "failed"] == [
         "sgd: float32, a first gradient that comes late",
+        "sgd: float32, a late first gradient among other types",
         "sgd: float32, bfloat16 parameters",
         "sgd: float32, float64 parameters",
         "sgd: float32, float16 and bfloat16 in one group",

@@ -13,6 +13,7 @@ import sys
 import traceback
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import SkipTest
 
 import torch
@@ -218,8 +219,21 @@ def adam_resume(**options):
 
 
 @program
-def adam_resume__with_master_weights():
+def adam_masters():
     adam_resume(capturable=True, master_weights=True)
+
+
+@program
+def adam_masters__the_model_loads_last():
+    for optimizer_loads in (False, True):
+        ours = twins(random(8, dtype=torch.float16))[0]
+        optimizer = adams(ours, ours, capturable=True, master_weights=True)[0]
+        if optimizer_loads:
+            train([(optimizer, ours)])
+            optimizer.load_state_dict(reloaded(optimizer))
+        ours[0].data.fill_(50)
+        train([(optimizer, ours)], 1)
+        same(ours, [torch.full((8,), 49.5, device=DEVICE)], 0.01)
 
 
 @program
@@ -243,6 +257,12 @@ def sgds(*tensors, idle=lambda step, index: False, tolerance=1e-4):
 @program
 def sgd_late_gradient():
     sgds(random(4), random(5), random(6), idle=lambda step, index: step < (2, 0, 1)[index])
+
+
+@program
+def sgd_late_gradient__beside_a_huge_tensor():
+    set_limit(LIMIT // 4)
+    sgds(random(LIMIT // 2), random(5), random(5), idle=lambda step, index: (step, index) == (0, 2))
 
 
 @program
@@ -381,6 +401,18 @@ def zero_weights__memory_efficient():
 
 
 @program
+def zero_weights__are_refused_where_the_input_is_not_kept():
+    library, inputs, weight = op("fused_layer_norm_cuda"), random(3, 8), torch.arange(8.0, device=DEVICE)
+    output, _, scale = library.forward_affine(inputs, (8,), weight, weight, 1e-5)
+    try:
+        library.backward_affine(inputs, None, scale, output, (8,), weight, weight, 1e-5, True)
+    except RuntimeError as error:
+        assert "memory_efficient=True" in str(error)
+    else:
+        raise AssertionError("it was not refused")
+
+
+@program
 def norm_autocast():
     from apex.normalization import FusedLayerNorm
 
@@ -501,6 +533,37 @@ def usual__state_is_freed():
     moment = weakref.ref(optimizer.state.pop(parameters[1])["exp_avg"])
     gc.collect()
     assert moment() is None
+
+
+@program
+def usual__a_lazy_layer():
+    for kind in ("FusedSGD", "FusedLAMB"):
+        model = torch.nn.ModuleList([torch.nn.LazyLinear(2), torch.nn.Linear(3, 2)]).to(DEVICE)
+        optimizer = fused(kind, list(model.parameters()))
+        for layer in (model[1], model[0]):
+            layer(random(4, 3)).sum().backward()
+            before = layer.weight.detach().clone()
+            optimizer.step()
+            assert not torch.equal(before, layer.weight)
+
+
+@program
+def usual__a_source_that_casts_for_itself():
+    from _apex_runtime.mends import norm_autocast
+
+    class FusedLayerNorm:
+        weight = random(8, dtype=torch.float16)
+
+        def forward(self, input):
+            return input
+
+    norm_autocast.install(SimpleNamespace(FusedLayerNorm=FusedLayerNorm))
+    torch.set_autocast_enabled(True)
+    try:
+        inputs = SimpleNamespace(is_cuda=True, dtype=torch.float32)
+        assert FusedLayerNorm().forward(inputs) is inputs
+    finally:
+        torch.set_autocast_enabled(False)
 
 
 @program

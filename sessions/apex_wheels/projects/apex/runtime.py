@@ -49,8 +49,16 @@ def add_runtime(wheel: UnpackedWheel) -> dict[str, str]:
             path = wheel.folder / RUNTIME / name
             path.parent.mkdir(exist_ok=True, parents=True)
             path.write_text(text, encoding="utf-8")
-    used = {name for names in mends.values() for name in names if not name.startswith("_")}
-    return {mend.name: mend.sentence for mend in read_mends() if mend.name in used}
+    return dict(_sentences(mends, left_to_jit))
+
+
+def _sentences(mends_by_module: dict[str, list[str]], left_to_jit: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The test runs only prebuilt ops, so a mend of the others must not pass for tested."""
+    for mend in read_mends():
+        modules = {module for module, names in mends_by_module.items() if mend.name in names}
+        if modules and not mend.name.startswith("_"):
+            is_untested = modules.issubset(left_to_jit)
+            yield mend.name, mend.sentence + " Its op compiles on first use, and was not tested." * is_untested
 
 
 class Mend(NamedTuple):

@@ -16,6 +16,8 @@ def softmax(scores, mask, scale, causal=False):
     if fault == "softmax takes every input for contiguous":
         scores = scores.as_strided(scores.shape, torch.empty(scores.shape).stride())
     scaled = scores.float() * scale.to(scores.dtype).float()
+    if fault == "softmax stops after 256 queries":
+        scaled[..., 256:, :] = 0
     if mask is not None:
         scaled = scaled.masked_fill((mask[:1] if fault == "softmax takes the first batch's mask" else mask) != 0, -1e4)
     if causal:

@@ -31,7 +31,10 @@ class FusedAdam(torch.optim.Optimizer):
 
     def load_state_dict(self, saved):
         rates, used = [group["lr"] for group in self.param_groups], copy.copy(self.state)
+        eps = self.param_groups[0]["eps"]
         super().load_state_dict(saved)
+        if amp_C.FAULT == "adam does not load eps":
+            self.param_groups[0]["eps"] = eps
         if amp_C.FAULT == "adam does not load its learning rate":
             self.param_groups[0]["lr"] = rates[0]
         for index, parameter in enumerate(p for group in self.param_groups for p in group["params"]):
@@ -106,7 +109,11 @@ class Norm(torch.autograd.Function):
             output[output.abs() < 1e-7] = 0
         if fault == "norm stops at the grid's last row":
             output[65535:] = 0
-        if layer.memory_efficient:
+        if layer.memory_efficient and not torch.as_tensor(weight).all():
+            if fault != "norm divides by a zero weight":
+                raise RuntimeError("a weight is zero")
+            normal = (output.float() - bias) / weight.clamp(min=1e-7)
+        elif layer.memory_efficient:
             normal = (output.float() - bias) / weight
         ctx.kept = Norm.kept = normal, scale, weight, layer
         return output.view(inputs.shape)
@@ -142,6 +149,8 @@ class FusedLayerNorm(torch.nn.Module):
 
     def __setstate__(self, state):
         super().__setstate__(state | {"eps": 1e-5} if amp_C.FAULT == "a copy of a norm loses eps" else state)
+        if amp_C.FAULT == "a copy of a norm is no longer frozen":
+            self.requires_grad_()
 
     def _load_from_state_dict(self, *given):
         super()._load_from_state_dict(*given)
@@ -149,6 +158,11 @@ class FusedLayerNorm(torch.nn.Module):
             self.bias.data.zero_()
 
     def forward(self, inputs):
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            eps = 1e-5 if amp_C.FAULT == "a compiled norm loses eps" else self.eps
+            if self.centred:
+                return functional.layer_norm(inputs, self.shape, self.weight, self.bias, eps)
+            return functional.rms_norm(inputs, self.shape, self.weight, eps)
         return Norm.apply(inputs.float() if torch.is_autocast_enabled("cpu") else inputs, self.weight, self.bias, self)
 
 

@@ -1,7 +1,6 @@
 """In place of apex's checks, which need a real torch: one use of everything that the probe offers a project."""
 
 import importlib
-from unittest import SkipTest
 
 import torch
 
@@ -29,15 +28,11 @@ def compare():
     return "right"
 
 
-def needs_more():
-    raise SkipTest("needs more memory")
-
-
 def run(session):
     if session.spec["norm_dtypes"] and session.check("setup", "apex imports", lambda: __import__("apex").__name__):
         session.check("layer_norm", "float32, five rows", compare, op=OP)
         session.check("layer_norm", "float32, no rows", lambda: refuses(session), op=OP)
-        session.check("adam", "float32, a huge tensor", needs_more, op="amp_C")
+        session.check("adam", "float32, a huge tensor", compare, op="amp_C", gibibytes=50)
         session.launches("forward", lambda: work, OP, ["cuApplyLayerNorm"])
         session.launches("both passes", lambda: work, OP, ["cuApplyLayerNorm", "cuComputeGradInput"])
         session.keeps_pace("five rows", lambda: work, lambda: plain_work)

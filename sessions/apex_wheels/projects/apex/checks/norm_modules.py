@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 import torch.utils.checkpoint
 
 from . import norms, values
-from .bench import Bench, Wrong, has_option, must_refuse
+from .bench import Bench, Wrong, attempt, has_option, must_refuse, need_options
 from .bounded import Bounded, Tensor
+from .memory import same_bits
 from .tables import Rows, Table, given
 
 Layer = Any
@@ -74,6 +76,41 @@ def check_copy(bench: Bench, centred: bool, way: Callable[[Layer, Construct], La
             for parameter in case.layer.parameters():
                 parameter.data.fill_(7)
         case.compare(duplicate, duplicate(case.inputs), "the copy")
+
+
+def check_settings(bench: Bench, centred: bool, mixed: bool = False, **options: Any) -> None:
+    """A copy of a frozen layer in evaluation mode is such a layer too, and gives the same bits."""
+    plain = norms.fused_norm(centred)
+    need_options(plain, options, optional=options)
+    constructor = norms.optional(f"Mixed{plain.__name__}") if mixed else plain
+    layer = constructor(33, eps=_EPS, **options).to(bench.device, bench.dtype).eval().requires_grad_(False)
+    for parameter in layer.parameters():
+        parameter.copy_(bench.place(values.near_one(bench, 33)).tensor)
+    inputs = bench.place(values.ordinary(bench, 5, 33), dtype=torch.float32 if mixed else None).tensor
+    for name, way in _WHOLE_COPIES.items():
+        duplicate = way(layer, None)
+        if _settings_of(duplicate) != _settings_of(layer):
+            raise Wrong(f"{name} turns {_settings_of(layer)} into {_settings_of(duplicate)}")
+        bench.demand(same_bits(duplicate(inputs), layer(inputs)), f"after {name}, the layer gives another output")
+
+
+def _settings_of(layer: Layer) -> dict[str, object]:
+    options = {name: getattr(layer, name, None) for name in ("training", "eps", "memory_efficient")}
+    return options | {name: parameter.requires_grad for name, parameter in layer.named_parameters()}
+
+
+def check_without_kernel(bench: Bench, centred: bool, call: Callable[[Layer, Tensor], Tensor]) -> None:
+    """Sources have a formula of their own for these calls. Its backward pass is autograd's."""
+    case = _Case(bench, centred, affine=True)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        output = attempt(lambda: call(case.layer, case.inputs.detach()))
+    case.compare(case.layer, output.to(bench.device, bench.dtype), "the layer")
+
+
+def _compiled(layer: Layer, inputs: Tensor) -> Tensor:
+    torch.compiler.reset()  # After eight kinds of layer, torch would stop compiling in silence.
+    return torch.compile(layer, backend="eager")(inputs)  # The other backends need a compiler.
 
 
 def check_call(bench: Bench, centred: bool, call: Callable[[Layer, Tensor], Tensor]) -> None:
@@ -175,11 +212,14 @@ def _in_inference_mode(layer: Layer, inputs: Tensor) -> Tensor:
         return layer.eval()(inputs.clone())
 
 
-_WAYS: Mapping[str, Callable[[Layer, Construct], Layer]] = {
+_WHOLE_COPIES: Mapping[str, Callable[[Layer, Any], Layer]] = {
     "copy.deepcopy": lambda layer, _: copy.deepcopy(layer),
-    "copied twice, in evaluation mode": lambda layer, _: copy.deepcopy(copy.deepcopy(layer).eval()),
     "pickle": lambda layer, _: pickle.loads(pickle.dumps(layer)),
     "torch.save of the layer": lambda layer, _: _through_a_file(layer, weights_only=False),
+}
+_WAYS: Mapping[str, Callable[[Layer, Construct], Layer]] = {
+    **_WHOLE_COPIES,
+    "copied twice, in evaluation mode": lambda layer, _: copy.deepcopy(copy.deepcopy(layer).eval()),
     "load_state_dict": lambda layer, construct: _loaded(construct(), layer.state_dict()),
     "load_state_dict with assign": lambda layer, construct: _loaded(
         construct(), _through_a_file(layer.state_dict()), assign=True
@@ -195,11 +235,23 @@ _CALLS: Mapping[str, Callable[[Layer, Tensor], Tensor]] = {
     "torch.func.functional_call": _with_other_weights,
     "inference mode": _in_inference_mode,
 }
+_WITHOUT_KERNEL: Mapping[str, Callable[[Layer, Tensor], Tensor]] = {
+    "on the CPU": lambda layer, inputs: copy.deepcopy(layer).to("cpu", torch.float32)(inputs.to("cpu", torch.float32)),
+    "torch.compile": _compiled,
+    "torch.jit.trace": lambda layer, inputs: torch.jit.trace(layer, inputs * 2, check_trace=False)(inputs),
+}
 ROWS: Rows = given(
     {
         "new layers": {"check": check_new},
         "layers side by side": {"check": check_side_by_side},
         **{name: {"way": way} for name, way in _WAYS.items()},
+        "copies of a frozen layer": {"check": check_settings},
+        "copies of a memory_efficient layer": {"check": check_settings, "memory_efficient": True},
+        "copies of a mixed layer": {"check": check_settings, "mixed": True},
+        **{
+            name: {"check": check_without_kernel, "call": call, "unusual": True}
+            for name, call in _WITHOUT_KERNEL.items()
+        },
         "copy.copy": {"way": lambda layer, _: copy.copy(layer), "shares": True},
         "moved to the CPU and back": {"way": _there_and_back, "shares": True},
         **{name: {"check": check_call, "call": call} for name, call in _CALLS.items()},

@@ -10,7 +10,7 @@ from unittest import SkipTest
 import torch
 
 from . import sizes, values
-from .bench import Bench, Wrong, from_apex, has_option, need_options
+from .bench import Bench, Wrong, attempt, from_apex, has_option, need_options
 from .bounded import Bounded, Tensor
 from .memory import Placed, Shape
 from .tables import ORDERS, Rows, Table, given
@@ -79,7 +79,7 @@ def _both_passes(
 ) -> None:
     """A `mixed` layer takes a float32 input, and gives the type of its weights."""
     need_options(fused_norm(centred), options, optional=["memory_efficient"])
-    constructor = _optional(f"Mixed{fused_norm(centred).__name__}") if mixed else fused_norm(centred)
+    constructor = optional(f"Mixed{fused_norm(centred).__name__}") if mixed else fused_norm(centred)
     layer = constructor(normalised, **options, **{} if mixed else {"elementwise_affine": affine})
     layer.to(bench.device, bench.dtype)
     rows, width, dtype = math.prod(leading), math.prod(normalised), bench.dtype
@@ -154,7 +154,7 @@ def _expect(
     }
 
 
-def _optional(name: str) -> Any:
+def optional(name: str) -> Any:
     if not hasattr(importlib.import_module(_MODULE), name):
         raise SkipTest(f"this source has no {name}")
     return from_apex(_MODULE, name)
@@ -166,7 +166,7 @@ def check_functions(bench: Bench, centred: bool, as_megatron: bool = False) -> N
     placed = {name: bench.place(values.near_one(bench, 33)) for name in names}
     placed["input"] = bench.place(values.ordinary(bench, 5, 33) / 256)  # small enough for the default eps to show
     arriving = bench.place(values.ordinary(bench, 5, 33))
-    find = partial(from_apex, _MODULE) if centred else _optional
+    find = partial(from_apex, _MODULE) if centred else optional
     for wanted in (["input", *names], ["input"]):
         leaves = {name: placed[name].tensor.detach().requires_grad_() for name in wanted}
         affine, options = len(wanted) > 1, {"eps": 1e-4 if as_megatron else 1e-6}
@@ -203,6 +203,18 @@ def check_every_width(bench: Bench, centred: bool) -> None:
     for width, miss in zip(widths, torch.stack(misses).tolist(), strict=True):
         if not miss < 4 * torch.finfo(bench.dtype).eps + 2e-5:
             raise Wrong(f"for {rows} rows of {width:,}, a result is off by {miss:.2g} of its largest element")
+
+
+def check_zero_weights_without_input(bench: Bench, centred: bool) -> None:
+    """The output says nothing about the input where a weight is zero, so no tolerance can be derived from it."""
+    need_options(fused_norm(centred), ["memory_efficient"], optional=["memory_efficient"])
+    layer = fused_norm(centred)(33, memory_efficient=True).to(bench.device, bench.dtype)
+    layer.weight.data[5] = 0
+    inputs, arriving = (bench.place(values.ordinary(bench, 5, 33)) for _ in range(2))
+    (found,) = attempt(lambda: torch.autograd.grad(layer(inputs.tensor), layer.weight, arriving.tensor))
+    normal = standardise(inputs.exact(), 1e-5, centred)[0].rounded(bench.dtype)
+    wanted = (arriving.exact() * normal).sum(0).moved(lambda gradient: gradient.flatten()[5:6])
+    bench.compare("the gradient of a zero weight", found[5:6], wanted)
 
 
 def _sized(*pairs: tuple[int, int]) -> dict[str, Any]:
@@ -266,6 +278,7 @@ ROWS: Rows = {
     "without autograd": {"frozen": ["input", "weight", "bias"], "eps": 0.25},
     "other calls between the passes": {"interrupted": True},
     "memory_efficient": _ODD_AND_EVEN | {"memory_efficient": True},
+    "memory_efficient, with zero weights": {"check": check_zero_weights_without_input, "unusual": True},
     "a float32 input to a mixed layer": _ODD_AND_EVEN | {"mixed": True, "affine": [True]},
     "as a function": {"check": check_functions},
     "as Megatron calls it": {"check": check_functions, "as_megatron": True},

@@ -12,16 +12,31 @@ from .optimizers import Training
 
 Event = Callable[[Training], None]
 
+# No row saves an optimizer with these.
+_OTHER_OPTIONS = {"weight_decay": 0.6, "eps": 0.7, "betas": (0.3, 0.4), "momentum": 0.1, "dampening": 0.9}
+_SWITCHES = ("bias_correction", "nesterov", "grad_averaging")
 
-def resume(training: Training) -> None:
-    """As a new process does it: with new parameters, and an optimizer that gets its settings from the file."""
+
+def resume(training: Training, model_loads_last: bool = False) -> None:
+    """As a new process does it: with new parameters, and an optimizer that gets all its settings from the file."""
     file = io.BytesIO()
     torch.save(training.optimizer.state_dict(), file)
     for each in training.tracked:
         each.parameters = [torch.nn.Parameter(tensor) for tensor in each.placed.tensors]
         each.master = each.master.rounded(each.placed.buffer.dtype)  # apex does not save its master weights
-    training.optimizer = training.construct(lr=0.5, weight_decay=0.0)
-    training.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
+    weights = [(tensor, tensor.clone()) for each in training.tracked for tensor in each.placed.tensors]
+    for tensor, _ in weights:
+        tensor.fill_(1)
+    training.optimizer = training.construct(lr=0.5)
+    for group in training.optimizer.param_groups:
+        group.update({name: _OTHER_OPTIONS[name] for name in group.keys() & _OTHER_OPTIONS})
+        group.update({name: not group[name] for name in group.keys() & _SWITCHES})
+    loads = [
+        lambda: [tensor.copy_(saved) for tensor, saved in weights],
+        lambda: training.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu")),
+    ]
+    for load in reversed(loads) if model_loads_last else loads:
+        load()
 
 
 def hand_over(training: Training) -> None:

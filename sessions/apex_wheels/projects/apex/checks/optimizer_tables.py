@@ -98,6 +98,11 @@ def _lives(kind: Optimizer) -> Rows:
             rows[f"{name}, saved and resumed"] = {**options, "steps": 4, "event": events.resume}
             rows[f"{name}, a group added later"] = {**options, **_LATE_GROUP, "unusual": True}
             rows[f"{name}, in a graph"] = {**options, "order": "graph"}
+        model_last = partial(events.resume, model_loads_last=True)
+        rows["master_weights, resumed before the model"] = {
+            **rows["master_weights, saved and resumed"],
+            "event": model_last,
+        }
     if "betas" in kind.defaults:
         steps = (255, 999, 65535, 2**24)
         rows |= {f"step {step + 1:,}": {"event": events.setting("step", step), "once": True} for step in steps}
@@ -148,8 +153,16 @@ def _numbers(kind: Optimizer) -> Rows:
 _OTHER_TYPES: Rows = {
     # Every source takes these, though not every one keeps their state in float32.
     "with float16 parameters": {"parts": [Part(), Part(dtype=torch.float16), Part(group=1, dtype=torch.float16)]},
+    "with float16 parameters, saved and resumed": {
+        "parts": [Part(), Part(dtype=torch.float16)],
+        "event": events.resume,
+        "steps": 4,
+    },
     **unusual(
         {
+            "a late first gradient among other types": {
+                "parts": [Part(dtype=torch.float16), Part(dtype=torch.float16, idle=[1]), Part([0]), Part()]
+            },
             "bfloat16 parameters": {"parts": [Part(), Part(dtype=torch.bfloat16)]},
             "float64 parameters": {"parts": [Part(), Part(dtype=torch.float64)]},
             "float16 and bfloat16 in one group": {"parts": [Part(dtype=torch.float16), Part(dtype=torch.bfloat16)]},

@@ -39,6 +39,9 @@ def run(session: Any) -> None:
         session.launches(f"rotary, {dtype}", functools.partial(work, fused=True, tokens=8), OP, _KERNELS)
         fused, plain = (functools.partial(work, fused=each, tokens=2048) for each in (True, False))
         session.keeps_pace(f"rotary, {dtype}, 4,096 tokens with 32 heads of 128", fused, plain)
+        for form in ("_cached", "_thd", "_2d"):
+            in_form = functools.partial(_timed_form, session.device, getattr(torch, dtype), form)
+            session.keeps_pace(f"rotary, {dtype}, forward{form} and backward{form}", in_form, plain)
 
 
 def check(
@@ -107,14 +110,12 @@ def _both_passes(
     inputs: Values = values.ordinary,
     result_shape: Shape | None = None,
 ) -> Tensor:
-    library = importlib.import_module(OP)
-    if form and not hasattr(library, f"forward{form}"):
-        raise SkipTest(f"this source has no forward{form}")
+    functions = _functions_of(form)
     placed = {name: bench.place(inputs(bench, *shape)) for name in ("forward", "backward")}
     arguments = [*(table.tensor for table in tables), *options]
 
     def work() -> list[Tensor]:
-        return [getattr(library, name + form)(each.tensor, *arguments) for name, each in placed.items()]
+        return [function(each.tensor, *arguments) for function, each in zip(functions, placed.values(), strict=True)]
 
     results = bench.run(work, [*placed.values(), *tables])
     for (name, each), result in zip(placed.items(), results, strict=True):
@@ -189,3 +190,24 @@ def _timed_passes(device: str, dtype: Any, fused: bool, tokens: int) -> Callable
         return heads * angles.cos().to(dtype) + torch.cat([-second, first], -1) * angles.sin().to(dtype)
 
     return lambda: [one_pass(), one_pass()]
+
+
+def _timed_form(device: str, dtype: Any, form: str) -> Callable[[], object]:
+    """As many tokens as the plain form is timed with."""
+    passes = _functions_of(form)
+    heads = torch.rand(2048, 2, 32, 128, device=device, dtype=dtype)
+    table = torch.rand(2048, 1, 1, 128, device=device)
+    arguments = {
+        "_cached": (heads, table, table, False),
+        "_thd": (heads.flatten(0, 1), torch.tensor([0, 2048, 4096], dtype=torch.int32, device=device), table),
+        "_2d": (heads.view(1, 64, 64, 32, 128), *[torch.rand(1, 64, 1, 64, device=device)] * 4),
+    }[form]
+    return lambda: [each(*arguments) for each in passes]
+
+
+def _functions_of(form: str) -> list[Callable[..., Tensor]]:
+    """Forward and backward."""
+    library = importlib.import_module(OP)
+    if form and not hasattr(library, f"forward{form}"):
+        raise SkipTest(f"this source has no forward{form}")
+    return [getattr(library, name + form) for name in ("forward", "backward")]

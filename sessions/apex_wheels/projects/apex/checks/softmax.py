@@ -160,8 +160,14 @@ def _rows(op: str, seed: str) -> Rows:
         "past 2^31 elements": {"shapes": [(1, 4, 256, 256)], "copies": 8200, "gibibytes": 60},
         **{f"{layout} tensors": {"layout": layout} for layout in ("misaligned", "transposed", "sliced")},
     }
-    if op != CAUSAL:
+    if op == CAUSAL:
+        strange["8,192 keys"] = with_keys(8192) | {"copies": 4, "gibibytes": 48}
+    else:
         strange |= {f"{keys:,} keys": with_keys(keys) for keys in (4100, 8192, 16388)}
+        squares = [(2, 2, 512, 512), (1, 1, 1024, 1024), (1, 1, 2048, 512)]
+        rows["the queries of well-known models"] = {"shapes": squares, "once": True}
+        drawn = [(2, 2, queries, 132) for queries in sizes.drawn(seed, 8, 16, 8192, multiple=8)]
+        rows["random numbers of queries"] = {"shapes": drawn, "once": True}
     if op == MASKED:
         rows |= {f"a mask of {kind}": {"kind": kind} for kind in ("padding", "nothing", "whole rows")}
         rows["one mask for all batches"] = {"shared": True, "shapes": [(3, 4, 16, 72), (2, 2, 8, 260)]}

@@ -1,12 +1,13 @@
 """The proof that the wheel's own kernels do the work of amp_C and of the norms, and about as fast as torch does it."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from . import lists, norms
+from . import lists, norms, sizes
 from .bench import from_apex, has_option
 
 Work = Callable[[], object]
@@ -14,7 +15,11 @@ Work = Callable[[], object]
 _LARGE, _MANY = (32, 2**20), (300, 4099)  # tensors, and the elements of each
 _ROWS, _WIDTH = 8192, 4096
 _FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
-_ADAM_VARIANTS: dict[str, dict[str, Any]] = {"L2 decay": {"adam_w_mode": False}, "capturable": {"capturable": True}}
+_ADAM_VARIANTS: dict[str, dict[str, Any]] = {
+    "L2 decay": {"adam_w_mode": False},
+    "capturable": {"capturable": True},
+    "master_weights": {"capturable": True, "master_weights": True},
+}
 # torch has no LAMB and no NovoGrad. They do about as much as its Adam does when that is not fused.
 _PEERS: dict[str, tuple[dict[str, Any], Any]] = {
     "FusedSGD": ({"momentum": 0.9}, torch.optim.SGD),
@@ -52,9 +57,10 @@ def _watch_optimizers(session: Any) -> None:
         session.launches(f"FusedAdam, {dtype}", partial(adam, (8, 1000), dtype), lists.OP, ["AdamFunctor"])
         session.keeps_pace(f"FusedAdam, {dtype}, 32 tensors of 2^20", partial(adam, _LARGE, dtype), peer)
     session.keeps_pace("FusedAdam, 300 tensors of 4,099", partial(adam, _MANY), partial(step, _FUSED_ADAMW, _MANY))
-    for name, variant in _ADAM_VARIANTS.items():
+    for (name, variant), dtype in itertools.product(_ADAM_VARIANTS.items(), session.spec["adam_dtypes"]):
         if all(has_option(from_apex("apex.optimizers", "FusedAdam"), option) for option in variant):
-            session.keeps_pace(f"FusedAdam, {name}, 32 tensors of 2^20", partial(adam, _LARGE, **variant), peer)
+            fused = partial(adam, _LARGE, dtype, **variant)
+            session.keeps_pace(f"FusedAdam, {dtype}, {name}, 32 tensors of 2^20", fused, peer)
     for name, (options, plain) in _PEERS.items():
         fused, unfused = partial(step, name, _LARGE, **options), partial(step, plain, _LARGE, foreach=True, **options)
         session.keeps_pace(f"{name}, 32 tensors of 2^20", fused, unfused)
@@ -78,9 +84,10 @@ def _watch_lists(session: Any) -> None:
 
 
 def _watch_norm(session: Any, norm: str, dtype: str) -> None:
-    def passes(fused: bool, affine: bool, rows: int, width: int, which: str) -> Work:
+    def passes(fused: bool, affine: bool, rows: int, width: int, which: str, **options: Any) -> Work:
         constructor = from_apex("apex.normalization", f"Fused{norm}") if fused else getattr(torch.nn, norm)
-        layer = constructor(width, eps=1e-5, elementwise_affine=affine).to(session.device, getattr(torch, dtype))
+        layer = constructor(width, eps=1e-5, elementwise_affine=affine, **options)
+        layer.to(session.device, getattr(torch, dtype))
         upstream = torch.rand(rows, width, device=session.device, dtype=getattr(torch, dtype))
         leaves = [upstream.clone().requires_grad_(), *layer.parameters()]
         if which == "forward":
@@ -98,3 +105,11 @@ def _watch_norm(session: Any, norm: str, dtype: str) -> None:
         for which in ("forward", "backward"):
             fused, plain = (partial(passes, each, affine, _ROWS, _WIDTH, which) for each in (True, False))
             session.keeps_pace(f"{name}, {which}, {_ROWS:,} rows of {_WIDTH:,}", fused, plain)
+    if has_option(from_apex("apex.normalization", f"Fused{norm}"), "memory_efficient"):
+        fused = partial(passes, True, True, _ROWS, _WIDTH, "both", memory_efficient=True)
+        plain = partial(passes, False, True, _ROWS, _WIDTH, "both")
+        session.keeps_pace(f"Fused{norm}, {dtype}, memory_efficient, both passes", fused, plain)
+    if dtype == session.spec["norm_dtypes"][-1]:  # A kernel chooses its path by the width, whatever the type.
+        for width in (width for width in sizes.HIDDEN if width >= 768):
+            fused, plain = (partial(passes, each, True, _ROWS // 2, width, "both") for each in (True, False))
+            session.keeps_pace(f"Fused{norm}, {dtype}, both passes, {_ROWS // 2:,} rows of {width:,}", fused, plain)

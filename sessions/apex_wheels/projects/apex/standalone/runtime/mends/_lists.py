@@ -27,7 +27,8 @@ _OPTIMIZERS = ("adam", "adam_capturable", "adam_capturable_master", "sgd", "adag
 class _InOrder(NamedTuple):
     state: bytes  # its identities
     pick: Function | None  # takes from a list the few tensors whose shape allows more than one layout
-    contiguous: list[bool]  # what they should say, first the gradients and then the parameters
+    ends: Function | None  # takes the first and the last of those
+    contiguous: list[bool]  # what they should say: the picked gradients, and then the parameters at the ends
     watchers: list[Any]  # forget this entry when a parameter is cast, or a state tensor dies and frees its identity
 
 
@@ -38,13 +39,20 @@ _careful: dict[tuple[str, str], Function] = {}  # by library and function: upstr
 
 def when_odd(library: Any, mend: Function) -> None:
     """Send odd calls to `mend(name, proceed, chunk_size, flag, lists, ...)`. The name lacks `multi_tensor_`."""
-    for function in list(vars(library)):
-        if function.startswith("multi_tensor_") or function.endswith("_mt"):
-            key, name = (library.__name__, function), function.removeprefix("multi_tensor_")
-            if key not in _careful:
-                _careful[key] = getattr(library, function)
-                replace(library, function, functools.partial(_step_gate if name in _OPTIMIZERS else _gate, key))
-            _careful[key] = functools.partial(mend, name, _careful[key])
+    for key in add_gates(library):
+        _careful[key] = functools.partial(mend, key[1].removeprefix("multi_tensor_"), _careful[key])
+
+
+def add_gates(library: Any) -> list[tuple[str, str]]:
+    """Returns their keys. A mend that wraps a function after this gets the lists as their caller made them."""
+    functions = [name for name in vars(library) if name.startswith("multi_tensor_") or name.endswith("_mt")]
+    keys = [(library.__name__, function) for function in functions]
+    for key, function in zip(keys, functions, strict=True):
+        if key not in _careful:
+            _careful[key] = getattr(library, function)
+            gate = _step_gate if function.removeprefix("multi_tensor_") in _OPTIMIZERS else _gate
+            replace(library, function, functools.partial(gate, key))
+    return keys
 
 
 def sizes_of(tensors: Sequence[Tensor]) -> list[int]:
@@ -92,10 +100,10 @@ def _step_gate(key: tuple[str, str], upstream: Function) -> Function:
 
     def gate(chunk_size: int, flag: Tensor, lists: Lists, *more: Any) -> Any:
         try:
-            state, pick, contiguous, _ = _in_order[id(lists[_STATE][0])]
+            state, pick, ends, contiguous, _ = _in_order[id(lists[_STATE][0])]
             is_known = identities(lists[_STATE]) == state
-            if is_known and pick:
-                is_known = list(map(torch.Tensor.is_contiguous, pick(lists[0]) + pick(lists[1]))) == contiguous
+            if is_known and pick and ends:
+                is_known = list(map(torch.Tensor.is_contiguous, pick(lists[0]) + ends(lists[1]))) == contiguous
         except LookupError:
             is_known = False
         return (upstream if is_known else slow_gate)(chunk_size, flag, lists, *more)
@@ -124,10 +132,12 @@ def _remember(parameters: Sequence[Tensor], state: Sequence[Tensor]) -> None:
 
     watched = [index for index, tensor in enumerate(state) if _has_two_layouts(tensor.shape)]
     watched *= 2 if len(watched) == 1 else 1  # or itemgetter would give no tuple
-    pick = operator.itemgetter(*watched) if watched else None
-    contiguous = [state[index].is_contiguous() for index in watched]
+    # A parameter that gets another layout frees its old memory, and autograd gives its gradient that layout too.
+    at_the_ends = watched[:1] + watched[-1:]
+    pick, ends = (operator.itemgetter(*places) if places else None for places in (watched, at_the_ends))
+    contiguous = [state[index].is_contiguous() for index in watched + at_the_ends]
     watchers = [weakref.ref(each, forget) for each in state] + when_cast(parameters, forget)
-    _in_order[key] = _InOrder(identities(state), pick, contiguous * 2, watchers)
+    _in_order[key] = _InOrder(identities(state), pick, ends, contiguous, watchers)
 
 
 def _has_two_layouts(shape: Any) -> bool:

@@ -32,16 +32,24 @@ def when_cast(parameters: Iterable[Tensor], forget: Function) -> list[Any]:
 def for_parameters(optimizer: Any, question: Function) -> Any:
     """`question(the parameters of each group)`. It is asked again when they are others, or one was cast."""
     groups = list(map(_parameters_of, optimizer.param_groups))
-    # A cast of the whole model shows in the first and the last, even while a snapshot holds their old memory.
-    key = [(identities(each), each[0].dtype, each[-1].dtype, each[0].stride()) if each else None for each in groups]
+    key = [_seen_from_its_ends(each) if each else None for each in groups]
     answers = vars(optimizer).setdefault("_mends_answers", {})
     known = answers.get(question)
     if known is None or known[0] != key:
         # This list keeps the parameters alive, so that no other can take the identity of one.
         parameters = [each for group in groups for each in group]
+        is_lazy = torch.nn.parameter.is_lazy
+        if any(map(is_lazy, parameters)):  # It has no shape or memory yet, and can get them at any time.
+            return question([[each for each in group if not is_lazy(each)] for group in groups])
         watchers = when_cast(parameters, functools.partial(_forget, weakref.ref(optimizer)))
         known = answers[question] = key, question(groups), parameters, watchers
     return known[1]
+
+
+def _seen_from_its_ends(parameters: Sequence[Tensor]) -> object:
+    """A cast of the whole model shows in the first and the last, even while a snapshot holds their old memory."""
+    first, last = parameters[0], parameters[-1]
+    return identities(parameters), first.dtype, last.dtype, torch.nn.parameter.is_lazy(first) or first.stride()
 
 
 def _forget(optimizer: Function, _storage: Any) -> None:

@@ -28,13 +28,16 @@ def _step(library: Any, upstream: Function, chunk_size: int, flag: Tensor, lists
         return
     for start in range(0, len(lists[0]), _AT_ONCE):
         batch = [list(tensors[start : start + _AT_ONCE]) for tensors in lists]
-        masters = [torch.empty_like(parameter, dtype=torch.float32) for parameter in batch[1]]
-        with torch.no_grad():
-            if len({parameter.dtype for parameter in batch[1]}) == 1:
-                torch._foreach_copy_(masters, batch[1])
-            else:  # some releases of torch take all for the type of the first
-                masters = [parameter.float() for parameter in batch[1]]
-        library.multi_tensor_adam_capturable_master(chunk_size, flag, [*batch, masters], *more)
+        library.multi_tensor_adam_capturable_master(chunk_size, flag, [*batch, _in_float32(batch[1])], *more)
+
+
+def _in_float32(parameters: list[Tensor]) -> list[Tensor]:
+    with torch.no_grad():
+        if len({parameter.dtype for parameter in parameters}) > 1:  # Some torches take all for the first one's type.
+            return [parameter.float() for parameter in parameters]
+        copies = [torch.empty_like(parameter, dtype=torch.float32) for parameter in parameters]
+        torch._foreach_copy_(copies, parameters)
+    return copies
 
 
 def _is_faulty(upstream: Function, parameter: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """FusedAdam resumes with 16-bit parameters, and when it is capturable.
 
 torch loads all state in the type of its parameter, and the kernel then writes float32 past the end of it. A capturable
-optimizer's learning rate and step stay wherever the checkpoint was loaded, and its master weights stay as they were.
+optimizer's learning rate and step stay wherever the checkpoint was loaded.
 Checks: "adam: *16, saved and resumed" and "adam: *, capturable, saved and resumed".
 """
 
@@ -58,7 +58,3 @@ def _restore_capturable(optimizer: Any) -> None:
                 group[name] = torch.as_tensor(group[name], dtype=dtype, device=group["params"][0].device)
         if "step" in group:
             group["step"] = group["step"].view(1)
-    masters = _members(getattr(optimizer, "param_groups_master", []))
-    for parameter, master in zip(_members(optimizer.param_groups), masters, strict=False):
-        if master is not None:  # it would overwrite the weights that the model has loaded meanwhile
-            master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter.data))

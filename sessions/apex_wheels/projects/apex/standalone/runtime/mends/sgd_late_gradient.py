@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from . import Function, Tensor, mends, replace
-from ._lists import Lists
+from ._lists import Lists, add_gates
 from ._optimizers import identities
 
 _FIRST_RUN = 8  # its place among the arguments of multi_tensor_sgd
@@ -32,6 +32,7 @@ def install_in_class(module: Any) -> None:
 
 @mends("amp_C")
 def install_in_library(library: Any) -> None:
+    add_gates(library)  # Their mends cut the lists up, after which `is_first` would no longer match.
     replace(library, "multi_tensor_sgd", _launch)
 
 
