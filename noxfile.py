@@ -7,7 +7,7 @@
 #   "junitparser>=4",
 #   "msgpack>=1.0.5",
 #   "nox>=2025.5.1",
-#   "packaging>=24.2",
+#   "packaging>=26.1",
 #   "patchelf>=0.17.2",
 #   "platformdirs>=4",
 #   "py-rattler>=0.28",

@@ -59,6 +59,8 @@ def try_import(folder, files):
         ("import pytest", "No requirement of the wheel brings it"),  # though the Python that runs it has pytest
         ("try:\n    from . import gone\nexcept ImportError:\n    raise RuntimeError('no GPU')", "name 'gone'"),
         ("import torch\ntorch.newer_function()", "AttributeError"),
+        ("import torch\ntorch.cuda.init(device_type='cuda')", "TypeError"),
+        ("DEFAULT = CONFIGS['GPU']", "NameError"),
         ("import os\nos.abort()", "ends the process"),
         ("raise SystemExit(0)", "SystemExit"),
         ("import torch\nraise ImportError('libhipblas.so.3: cannot open shared object file')", "does not load it"),

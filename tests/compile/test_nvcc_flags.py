@@ -14,7 +14,11 @@ from apex_wheels.compile.standalone.nvcc_flags import translate
         ("-Xptxas -O3 -Xptxas=-v --ptxas-options -v '-Xfatbin -compress-all' -O2", "-O2"),
         ("--threads 4 -t=2 -t8 --diag-suppress 177,550 -maxrregcount 64 k.hip", "k.hip"),
         ("-gencode arch=compute_90,code=sm_90 -arch=sm_80 --expt-relaxed-constexpr -G", ""),
-        ("--ftz true --ftz=false -fmad=true --prec-div=false", "-fgpu-flush-denormals-to-zero"),
+        ("--ftz true -fmad=true --prec-div=false", "-fgpu-flush-denormals-to-zero"),
+        (
+            "--ftz=false --use_fast_math --prec-sqrt true",
+            "-fno-gpu-flush-denormals-to-zero -fhip-fp32-correctly-rounded-divide-sqrt",
+        ),
         ("-rdc=true -fno-gpu-rdc", "-fgpu-rdc"),
         ("-rdc=false -fno-gpu-rdc", "-fno-gpu-rdc"),
         ("--default-stream per-thread -x cu -std c++17", "-fgpu-default-stream=per-thread -x hip -std=c++17"),

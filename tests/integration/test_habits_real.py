@@ -6,7 +6,9 @@ from tests.support.small_extension import BINDING, audit, build, extension, kern
 from tests.support.world import commit, write_files
 
 WRITTEN_FOR_CUDA = """
-# It finds its kernels only where it finds nvcc and a GPU.
+# It finds its kernels only where it finds nvcc and a GPU. Nobody has tried ROCm.
+asked = ["nvidia-smi", "--query-gpu=compute_cap,name", "--format=csv,noheader"]
+assert subprocess.check_output(asked, text=True) == "9.4, AMD gfx942\\n"
 sources = ["src/binding.cpp"]
 if shutil.which("nvcc") and CUDA_HOME and torch.cuda.is_available():
     sources += ["src/scale.cu", "src/factor.cu"]
@@ -101,11 +103,18 @@ sources.append("../../common/factor.cu")
     assert kernels(mirror) == {("_Z12scale_kernelPf", "gfx942")}
 
 
-@pytest.mark.parametrize("flags", [["--offload-arch=gfx950", "-DLARGEST_FP8=448"], ["-DTUNED_FOR_gfx950"]])
+@pytest.mark.parametrize("flags", [["--offload-arch=gfx950", "-DLARGEST_FP8=448"], ["-DTUNED_FOR_GFX950=1"]])
 def test_a_guessed_target_stops_the_build(mirror, flags):
     lines = f'options["extra_compile_args"] = {{"nvcc": {flags}}}'
     said = build(mirror, extension(lines), code=1)
     assert "compiles for gfx950, but this cell is for gfx942" in said
+
+
+def test_a_computation_that_only_nvidias_gpus_get_is_refused(mirror):
+    helper = "/* two\nlines */ __device__ float f(float x) {\n#if __CUDA_ARCH__ >= 800\nx *= 2;\n#endif\nreturn x; }"
+    files = extension(files={"src/scale.cu": kernel("x[0] = f(x[1]);", '#include "f.cuh"'), "src/f.cuh": helper})
+    assert "nothing takes its place: src/f.cuh:3." in build(mirror, files, code=1)
+    build(mirror, files, empty_kernels=["src/f.cuh"])
 
 
 def test_cmake_finds_rocm_and_torch(mirror):

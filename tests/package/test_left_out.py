@@ -34,3 +34,8 @@ def test_it_is_refused_by_name(tmp_path, line, root):
 )
 def test_what_may_be_absent_is_let_through(tmp_path, code):
     check(tmp_path, code)
+
+
+def test_a_test_for_the_gpu_is_no_guard(tmp_path):
+    with pytest.raises(StageFailed, match=r"pkg\.tools"):
+        check(tmp_path, "if torch.cuda.is_available():\n    import pkg.tools")

@@ -115,3 +115,38 @@ def test_a_packaged_project_is_built_and_never_taken_from_the_default_index(worl
 def test_a_torchvision_that_another_package_brings_is_refused(call, seer):
     seer("['models']")
     assert 'Add "torchvision" to the project' in call("lock", "--project", "seer", code=2)
+
+
+def test_projects_that_rule_out_each_others_requirements_are_both_named(world, call):
+    for name, needed in (("early", "six<2"), ("late", "six>=2")):
+        Index(world.root / "default-index").add("six", "1" if "<" in needed else "2")
+        world.configure(
+            f"projects.{name}", distribution=name, origin=write_project(world.root / name, requires=[needed])
+        )
+    assert "early requires six<2, and late requires six>=2" in call("lock", "--project", "early,late", code=None)
+
+
+@pytest.mark.parametrize(
+    ("pyproject", "reason"),
+    [
+        (
+            '[build-system]\nrequires = ["setuptools", "Torch>=2.10"]',
+            "Torch>=2.10, and the cell has torch 2.9",
+        ),
+        ('[project]\nrequires-python = ">=3.99"', "requires python>=3.99, and the cell has python 3."),
+    ],
+)
+def test_a_cell_that_the_project_rules_out_is_left_out(world, call, pyproject, reason):
+    origin = write_project(world.root / "picky", files={"pyproject.toml": pyproject})
+    world.configure("projects.picky", distribution="picky", origin=origin)
+    assert reason in call("lock", "--project", "picky", code=None)
+
+
+@pytest.mark.slow
+def test_a_reused_wheel_is_imported_again_beside_a_changed_sibling(world, call):
+    for name, code, requires in (("base", "old = 1", []), ("top", "from base import old", ["base"])):
+        world.configure(f"projects.{name}", distribution=name, origin=write_project(world.root / name, code, requires))
+    call("build", "--project", "top")
+    write_project(world.root / "base", "new = 1")
+    said = call("build", "--project", "top", code=1)
+    assert "the wheel is reused" in said and "cannot import name 'old'" in said

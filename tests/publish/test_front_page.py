@@ -78,6 +78,7 @@ def test_each_cell_of_the_table_leads_to_its_details(desk, site, build):
             FAULT,
         ),
         ({"ops": {"amp_C": "checked", "syncbn": "only loaded"}}, "Some ops only loaded", "only loaded: syncbn"),
+        ({"too_large": 3}, "Large checks not run", "did not fit in its memory: 3"),
     ],
 )
 def test_a_qualified_pass_is_never_plain(desk, site, build, user, doctor, fields, mark, words):

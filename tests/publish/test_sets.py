@@ -157,6 +157,43 @@ def test_a_siblings_version_is_one_that_the_wheel_accepts(desk, site, add, fresh
     assert "newest wheels of torchsort are passed over" in site.front_page()
 
 
+def named_in(site, project):
+    lines = get(f"{site.url}{INDEX}{project}-release2.9.txt").decode().splitlines()
+    wheels = (line.partition("#sha256")[0].rpartition("/")[2] for line in lines if INDEX in line and "#sha256" in line)
+    return {wheel.partition("%2B")[0] for wheel in wheels}
+
+
+def test_a_sibling_is_one_that_the_wheel_has_passed_with(desk, site, add):
+    first = add("torchsort")
+    add("ourlib", requires=["torchsort"], record={"beside": (first.name,)})
+    desk.dev("publish")
+    second = add("torchsort", "2.0")
+    desk.dev("publish")
+    assert named_in(site, "ourlib") == named_in(site, "all") == {"ourlib-1.0", "torchsort-1.0"}
+    assert named_in(site, "torchsort") == {"torchsort-2.0"}
+    add("ourlib", requires=["torchsort"], record={"beside": (second.name,)})
+    desk.dev("publish")
+    assert named_in(site, "all") == {"ourlib-1.0", "torchsort-2.0"}
+
+
+def test_a_sibling_behind_an_extra_is_ours(desk, site, add):
+    add("alpha"), add("beta", requires=["alpha; extra == 'fast'"]), add("ourlib", requires=["beta[Fast]"])
+    desk.dev("publish")
+    assert named_in(site, "ourlib") == {"ourlib-1.0", "beta-1.0", "alpha-1.0"}
+    assert named_in(site, "beta") == {"beta-1.0"}
+
+
+def test_wheels_that_rule_out_each_others_requirements_are_never_in_one_line(desk, site, add):
+    add("alpha", requires=["cxxfilt<2"]), add("beta", requires=["cxxfilt>=2"])
+    desk.dev("publish")
+    assert not named_in(site, "all") and "alpha requires cxxfilt&lt;2, and beta requires" in site.front_page()
+    add("beta", "1.1")
+    desk.dev("publish")
+    add("beta", "1.2", requires=["cxxfilt>=2"])
+    desk.dev("publish")
+    assert named_in(site, "all") == {"alpha-1.0", "beta-1.1"}
+
+
 @pytest.mark.slow
 def test_a_wheel_whose_sibling_is_withdrawn_is_not_offered(desk, site, add, install, fresh):
     sibling = add("torchsort")

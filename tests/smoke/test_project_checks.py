@@ -28,7 +28,7 @@ def test_a_right_wheel_passes_and_each_op_is_checked_or_only_loaded(tmp_path):
     assert SmokeRecord.read(cell.folder / SMOKE_NAME) == record
     # amp_C's one check was skipped.
     assert record.ops == {"amp_C": "only loaded", "fused_layer_norm_cuda": "checked", "bnp": "only loaded"}
-    assert record.only_loaded == ("amp_C", "bnp")
+    assert (record.only_loaded, record.too_large) == (("amp_C", "bnp"), 1)
     assert outcomes(record)["kernels: forward"][1].endswith("cuApplyLayerNorm from fused_layer_norm_cuda.so")
     assert [timing.name for timing in record.timings] == ["five rows"]
     (suite,) = JUnitXml.fromfile(str(cell.folder / "smoke.xml"))
@@ -70,6 +70,11 @@ def test_a_known_fault_cannot_harm_other_checks(tmp_path, monkeypatch, harm):
         "known fault",
         *["passed"] * 2,
     )
+
+
+def test_a_declared_fault_stands_while_its_check_is_skipped(tmp_path):
+    record = smoke_cell(tmp_path, spec=NORM_ONLY | {"limits": {"*, a huge tensor": "It overflows."}}).run()
+    assert (record.outcome, record.known_faults) == ("passed", ("It overflows.",))
 
 
 def test_no_limit_excuses_the_setup(tmp_path):

@@ -21,6 +21,7 @@ _STRAY_PACKAGES = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|script
 _WANTS_A_GPU = re.compile(
     r"torch[./]cuda[./]|/triton/|\bGPUs?\b|\bdrivers?\b|\b(CUDA|HIP|ROCm)\b.*\b(available|required)\b|\b_Z\w*(hip|cuda)"
 )
+_MISTAKES = ("NameError", "TypeError", "AttributeError", "KeyError", "SyntaxError")  # which no GPU would cure
 _MISSING_LIBRARY = re.compile(r"([\w.+-]+): cannot open shared object file")
 _MISSING_SYMBOL = re.compile(r"([^\s:]+): undefined symbol")
 # pybind11 says this when we import two builds of one module, of which the package itself would pick one.
@@ -134,4 +135,5 @@ def _wants_a_gpu(facts: dict[str, Any], site: Path) -> bool:
     text = "\n".join([*last_frames, facts["first_error"]])
     text = re.sub(rf"{re.escape(str(site))}/\S*", "", text)  # the wheel's own files may have any name
     lacks_a_file = facts["first_error"].startswith("FileNotFoundError") and f"{site}/" in facts["first_error"]
-    return not (facts["is_import_error"] or lacks_a_file) and bool(_WANTS_A_GPU.search(text))
+    is_a_bug = facts["is_import_error"] or facts["first_error"].startswith(_MISTAKES)
+    return not (is_a_bug or lacks_a_file) and bool(_WANTS_A_GPU.search(text))

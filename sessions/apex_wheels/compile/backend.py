@@ -13,6 +13,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from apex_wheels.compile.arch_guards import refuse_missing_gpu_code
 from apex_wheels.compile.cache import CompilerCache, open_cache
 from apex_wheels.compile.clangd import write_database
 from apex_wheels.compile.cmake import cmake_environment, is_driven_by_cmake
@@ -21,7 +22,7 @@ from apex_wheels.compile.extensions import extensions_environment
 from apex_wheels.compile.failure import FirstFailure
 from apex_wheels.compile.launching import START, Launcher, allowed_cpu_flags
 from apex_wheels.compile.linked import refuse_ready_made
-from apex_wheels.compile.programs import surroundings
+from apex_wheels.compile.programs import knows_only_cuda, surroundings
 from apex_wheels.compile.progress import changed_flags, compiled_files, dropped_flags, read_plan
 from apex_wheels.compile.standalone import files, flags
 from apex_wheels.compile.standalone.formats import BuildPlan, CompiledFile, DriverRequest
@@ -56,6 +57,7 @@ def compile_tree(
         "device": inputs["device compiler"] + inputs["host compiler"],  # whose C++ library it reads
     }
     variables = _recipe_variables(job, version, scratch / "sdk")
+    knew_only_cuda = job.toolchain.needs_hipify and knows_only_cuda(job.recipe.folder_in(tree))
     with open_cache(job.config.compiler, job.workspace.cache) as cache:
         launcher = Launcher(job, tools, scratch, cache, job.config.compiler.jobs or job_budget(), identities)
         result = _run_driver(launcher, tree, variables, log, only_ask=False)
@@ -76,6 +78,8 @@ def compile_tree(
         logger.warning("%s: %s", job.title, complaint)
     unpacked = _unpack(wheel, scratch / "unpacked")
     refuse_ready_made(job, unpacked)
+    if knew_only_cuda and not job.project.provides_torch:  # Other projects' authors have thought of AMD.
+        refuse_missing_gpu_code(tree, job.recipe.empty_kernels)
     return Compiled(unpacked, ops, stats)
 
 

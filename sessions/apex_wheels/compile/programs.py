@@ -22,6 +22,7 @@ _USUAL_PROGRAMS = """
     which xargs git git-* make ninja ar as c++filt ld ld.bfd nm objcopy objdump ranlib readelf strip c++ cc g++ gcc
 """.split()  # noqa: SIM905
 _KNOWS_ROCM = re.compile(rb"rocm|(?<![a-z])hip", re.IGNORECASE)
+_COMMENT = re.compile(rb"(^|\s)#.*", re.MULTILINE)
 _IMPORTED = re.compile(rb"^\s*(?:from|import) +(\w+)", re.MULTILINE)
 _PRETENDED_CUDA = "12.8"
 _NVCC = """\
@@ -30,6 +31,15 @@ case "$*" in
   "" | -V | --version) echo "Cuda compilation tools, release {version}, V{version}.0 (hipcc stands in for nvcc)" ;;
   *) exec {hipcc} "$@" ;;
 esac
+"""
+_NVIDIA_SMI = """\
+#!/bin/sh
+case "$*" in
+  *noheader*) ;;
+  *--query-gpu*) echo "$*" | sed -E 's/.*--query-gpu[= ]([^ ]*).*/\\1/; s/,/, /g' ;;
+  *) echo "GPU 0: {name}"; exit ;;
+esac
+echo "$*" | sed -E 's/.*--query-gpu[= ]([^ ]*).*/\\1/; s/,/, /g; s/compute_cap/{capability}/; s/(gpu_)?name/{name}/'
 """
 
 
@@ -47,13 +57,14 @@ def surroundings(job: Job, scripts: Path, tree: Path, env: Mapping[str, str], *,
         if env.get(variable):
             write_alias(stand_ins / name, [env[variable]])
     # A project for CUDA alone builds its kernels only if it finds nvcc. CMake would go on to test that compiler.
-    pretends_cuda = toolchain.needs_hipify and not cmake and _knows_only_cuda(job.recipe.folder_in(tree))
-    variables = _pretend_cuda(scratch, env["PYTORCH_NVCC"]) if pretends_cuda else {}
+    pretends_cuda = toolchain.needs_hipify and not cmake and knows_only_cuda(job.recipe.folder_in(tree))
+    gpu = toolchain.gpu_properties(targets[0])
+    variables = _pretend_cuda(scratch, env["PYTORCH_NVCC"], gpu) if pretends_cuda else {}
     cell = {
         "tree": str(tree),
         "targets": targets,
         "chips": job.family.chips,
-        "gpu": toolchain.gpu_properties(targets[0]),
+        "gpu": gpu,
         "gpu_programs": list(gpu_programs),
         "hip": toolchain.needs_hipify,
         "pretended_cuda": _PRETENDED_CUDA if pretends_cuda else None,
@@ -89,18 +100,20 @@ def _programs_on_path(wanted: re.Pattern[str]) -> Iterator[Path]:
                 yield program
 
 
-def _knows_only_cuda(project: Path) -> bool:
-    """Whether neither setup.py nor the project's modules that it imports say a word about ROCm."""
+def knows_only_cuda(project: Path) -> bool:
+    """Whether neither setup.py nor the project's modules that it imports say a word about ROCm, comments aside."""
     scripts = list(project.glob("setup.py"))
     imported = {name.decode() for script in scripts for name in _IMPORTED.findall(script.read_bytes())}
     for name in imported:
         scripts += [*project.glob(f"{name}.py"), *project.glob(f"{name}/*.py")]
-    return not any(_KNOWS_ROCM.search(script.read_bytes()) for script in scripts)
+    return not any(_KNOWS_ROCM.search(_COMMENT.sub(b"", script.read_bytes())) for script in scripts)
 
 
-def _pretend_cuda(scratch: Path, hipcc: str) -> dict[str, str]:
+def _pretend_cuda(scratch: Path, hipcc: str, gpu: Mapping[str, object]) -> dict[str, str]:
     home = scratch / "cuda"
     home.mkdir()
     nvcc = write_script(home / "bin" / "nvcc", _NVCC.format(version=_PRETENDED_CUDA, hipcc=shlex.quote(hipcc)))
     (scratch / STAND_INS / "nvcc").symlink_to(nvcc)
+    answers = _NVIDIA_SMI.format(name=gpu["name"], capability=f"{gpu['major']}.{gpu['minor']}")
+    write_script(scratch / STAND_INS / "nvidia-smi", answers)
     return {"CUDA_HOME": str(home), "TORCH_CUDA_ARCH_LIST": "8.0"}  # the flags that follow from it are dropped

@@ -85,6 +85,8 @@ def _outcome(status: Result) -> str:
             parts.append("with known faults")
         if status.smoke.only_loaded:
             parts.append(f"only loaded: {', '.join(status.smoke.only_loaded)}")
+        if status.smoke.too_large:
+            parts.append("large checks not run")
     return ", ".join(parts)
 
 

@@ -62,3 +62,5 @@ def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
         if isinstance(child, ast.stmt) and not isinstance(child, ast.Try | ast.If):
             yield child
             yield from _unguarded(child)
+        elif isinstance(child, ast.If) and ast.unparse(child.test) == "torch.cuda.is_available()":  # true for users
+            yield from _unguarded(ast.Module(child.body, []))

@@ -79,4 +79,8 @@ def _reuse(job: Job, previous: Manifest, wheel: Path) -> Manifest:
     current, journal = fresh_manifest(job), Journal(job, previous)
     journal.note(started=current.started, sources=current.sources, lock=lock_for_wheel(job, wheel))
     offer_database(job, moved=previous.sources[job.project.name].repo != job.source.repo)
+    if job.lock.sources_of(job.cell).needs.get(job.project.name):  # A sibling may have lost what it imports.
+        from apex_wheels.pipeline.audit import audit
+
+        audit(journal, set_up(job))
     return journal.manifest

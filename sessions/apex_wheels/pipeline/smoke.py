@@ -87,7 +87,14 @@ def smoke_cell(
         python = smoke_environment(job, wheel, scratch / "env", install_log, siblings)
         compilers = set_up(job, install_log, as_a_user=True).variables() if manifest.jit_only else {}
         record = run_smoke(
-            manifest, journal.folder, python, level=level, timeout=timeout, toolchain_env=compilers, launcher=launcher
+            manifest,
+            journal.folder,
+            python,
+            level=level,
+            timeout=timeout,
+            toolchain_env=compilers,
+            launcher=launcher,
+            siblings=siblings,
         )
         _judge(step, record, job.result.read(), launcher)
     if record.outcome != "passed":

@@ -46,10 +46,10 @@ def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
     manifest = job.result.manifest()
     assert manifest
     found = {job.project.name: wheel}
-    pending = list(projects_needed(manifest.changed(lock=job.lock), metadata_of_wheel(wheel), to_test=True))
-    for name in pending:
+    pending = list(projects_needed(manifest.changed(lock=job.lock), metadata_of_wheel(wheel), to_test=True).items())
+    for name, extras in pending:
         project = project_named(name)
-        if name in found or project.provides_torch:
+        if name == job.project.name or project.provides_torch:
             continue
         sibling = job.result_of(project).read()
         if not (sibling.manifest and sibling.wheel and _torch_of(sibling.manifest) == _torch_of(manifest)):
@@ -58,7 +58,8 @@ def sibling_wheels(job: Job, wheel: Path) -> list[Path]:
                 f"Build {name} too, or copy the cell's whole result folder.",
             )
         found[name] = sibling.wheel
-        pending += projects_needed(sibling.manifest, metadata_of_wheel(sibling.wheel))
+        further = projects_needed(sibling.manifest, metadata_of_wheel(sibling.wheel), extras)
+        pending += [need for need in further.items() if need not in pending]
     return [path for path in found.values() if path != wheel]
 
 

@@ -68,6 +68,24 @@ class ProjectFiles:
         return value
 
     @property
+    def build_requirements(self) -> list[object]:
+        declared = (
+            self.lookup("build-system", "requires"),
+            self.script.argument("setup_requires"),
+            self.setup_cfg.get("options", "setup_requires", fallback="").splitlines(),
+        )
+        return [line for lines in declared if isinstance(lines, list | tuple) for line in lines]
+
+    @property
+    def requires_python(self) -> str:
+        stated = (
+            self.lookup("project", "requires-python"),
+            self.script.argument("python_requires"),
+            self.setup_cfg.get("options", "python_requires", fallback=None),
+        )
+        return next((str(each) for each in stated if each), "")
+
+    @property
     def backend_must_be_asked(self) -> bool:
         """Whether only running it tells what else it needs. setuptools asks for what `setup_requires` says."""
         backend = str(self.lookup("build-system", "build-backend") or "setuptools.build_meta")
@@ -92,13 +110,8 @@ def work_out_recipe(read: ReadFile, address: str, subdirectory: str | None = Non
         last_part.removesuffix(".git"),  # the build finds out if this is wrong
     )
     distribution = next(name for name in names if name and isinstance(name, str))
-    declared = (
-        files.lookup("build-system", "requires"),
-        script.argument("setup_requires"),
-        setup_cfg.get("options", "setup_requires", fallback="").splitlines(),
-        [_PACKAGE_OF_MODULE[module] for module in sorted(script.imports & _PACKAGE_OF_MODULE.keys())],
-    )
-    requires = _requirements([line for lines in declared if isinstance(lines, list | tuple) for line in lines], address)
+    imported = [_PACKAGE_OF_MODULE[module] for module in sorted(script.imports & _PACKAGE_OF_MODULE.keys())]
+    requires = _requirements([*files.build_requirements, *imported], address)
     package = project_name_of(distribution)
     has_package = any(read(f"{folder}{package}/__init__.py") is not None for folder in ("", "src/"))
     recipe = {
@@ -115,7 +128,7 @@ def work_out_recipe(read: ReadFile, address: str, subdirectory: str | None = Non
 
 
 def _requirements(lines: list[object], address: str) -> dict[str, str]:
-    """By name. The cell decides the versions of torch and of the build tools, whatever the project asks for."""
+    """By name. The cell brings torch and the build tools. `ProjectNeeds` holds it to what the project says of torch."""
     found: dict[str, str] = {}
     for line in filter(None, (str(line).partition(" #")[0].strip() for line in lines)):
         try:

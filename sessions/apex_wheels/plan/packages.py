@@ -22,6 +22,8 @@ from apex_wheels.system.versions import major_minor, torch_age
 _FROM_TORCH_INDEX = re.compile(r"torch|(pytorch-)?triton(-rocm)?|rocm|rocm-.*|amd-torch.*")
 # Their makers publish these on the default index too, which serves if a torch index has no version of them at all.
 ALSO_ON_PYPI = ("triton", "rocm-bootstrap")
+# A project that wants another version of one of these is left out, and the cell keeps its torch.
+PINNED_BY_TORCH = ("triton",)
 
 
 def only_from_torch_index(name: str) -> bool:
@@ -62,8 +64,7 @@ class IndexNeeds:
 
 
 class TorchIndex(SimpleIndex):
-    # torch comes first and pins these. A project that wants another is left out, and the cell keeps its torch.
-    _decided_by_torch: tuple[str, ...] = ("triton",)
+    _decided_by_torch: tuple[str, ...] = PINNED_BY_TORCH
 
     def __init__(self, url: str, patience_seconds: int, cache: Path | None = None) -> None:
         super().__init__(url, patience_seconds, cache)

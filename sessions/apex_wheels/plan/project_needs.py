@@ -8,15 +8,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from apex_wheels.plan.metadata import ProjectFiles
-from apex_wheels.plan.packages import applying, parse_requirement
-from apex_wheels.plan.runtime_requirements import RuntimeRequirements, runtime_requirements
+from apex_wheels.plan.packages import PINNED_BY_TORCH, applying, parse_requirement
+from apex_wheels.plan.runtime_requirements import RuntimeRequirements, runtime_requirements, valid_requirements
 from apex_wheels.projects import project_named
-from apex_wheels.projects.pytorch.triton import TRITON
 from apex_wheels.records.lock import Patch
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import UsageError
 
-_OF_THE_CELL = ("torch", TRITON)  # torch pins its Triton, so a project can only take or leave both
+_OF_THE_CELL = ("torch", *PINNED_BY_TORCH)
 _CHANGES_METADATA = re.compile(rb"(?m)^\+\+\+ .*/(setup\.py|setup\.cfg|pyproject\.toml|[^/\n]*\.txt)\s")
 
 
@@ -36,9 +35,13 @@ class ProjectNeeds:
 
     def objection_to(self, versions: Mapping[str, str], python: str) -> str | None:
         """`versions` are the cell's, by package."""
+        versions = {**versions, "python": python}
         for bound in map(parse_requirement, applying(self.bounds, python)):
             name = canonicalize_name(bound.name)
-            if name in versions and not bound.specifier.contains(versions[name], prereleases=True):
+            if name not in versions:
+                continue
+            releases = [f"{python}.0", f"{python}.99"] if name == "python" else [versions[name]]
+            if not any(bound.specifier.contains(release, prereleases=True) for release in releases):
                 return f"it requires {bound}, and the cell has {name} {versions[name]}"
         return None
 
@@ -66,12 +69,20 @@ def needs_of(
     of_the_recipe = (*recipe.smoke.requirements, *recipe.add_requirements)
     to_build_and_test = (*recipe.requires, *answer.to_build, *_without(of_the_recipe, ours))
     bounds = tuple(each for each in kept if canonicalize_name(each.name) in _OF_THE_CELL)
+    declared = _declared_bounds(files)
     if stated.certain:
-        return ProjectNeeds((*to_build_and_test, *to_run), (), bounds)
+        return ProjectNeeds((*to_build_and_test, *to_run), (), bounds + declared)
     if _change_metadata(patches):  # an sdist's record is older than they are
-        return ProjectNeeds(to_build_and_test, to_run, ())
+        return ProjectNeeds(to_build_and_test, to_run, declared)
     # Many a setup.py requires exactly the torch that it runs with, and an sdist records its maker's.
-    return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in bounds if not _pins_torch(each)))
+    return ProjectNeeds(to_build_and_test, to_run, tuple(each for each in bounds if not _pins_torch(each)) + declared)
+
+
+def _declared_bounds(files: ProjectFiles) -> tuple[Requirement, ...]:
+    """On Python, and on the torch that the project is built with."""
+    to_build = valid_requirements(map(str, files.build_requirements))
+    on_torch = (each for each in to_build if canonicalize_name(each.name) == "torch")
+    return (*on_torch, *valid_requirements([f"python{files.requires_python}"]))
 
 
 def must_be_asked(project: str, recipe: Recipe, files: ProjectFiles, patches: Sequence[Patch]) -> bool:

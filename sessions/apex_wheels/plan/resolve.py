@@ -1,5 +1,6 @@
 """From settings and upstreams to a lock: each cell gets its sources, and then the packages that they need."""
 
+import itertools
 import logging
 import sys
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 from apex_wheels.plan.commits import SourceChoice
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.matrix import exclusion
+from apex_wheels.plan.packages import applying, parse_requirement
 from apex_wheels.plan.project_needs import BackendAnswer, ProjectNeeds
 from apex_wheels.plan.run_sources import RunSources
 from apex_wheels.plan.this_tool import this_tool
@@ -22,7 +24,8 @@ from apex_wheels.records.cell import Cell
 from apex_wheels.records.lock import Lock, LockedCell, Packages, Problem, Sources
 from apex_wheels.records.recipe import build_order
 from apex_wheels.system import dead_hosts
-from apex_wheels.system.errors import ApexWheelsError, NotReady, UpstreamError
+from apex_wheels.system.clashes import find_clash
+from apex_wheels.system.errors import ApexWheelsError, NotReady, UpstreamError, UsageError
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.model import read_toml
 from apex_wheels.system.workspace import Workspace, fingerprint
@@ -250,7 +253,19 @@ def _lock_one_by_one(plan: _CellPlan, request: LockRequest) -> Packages:
                 plan.errors.pop(project, None)
                 agreed = lines
                 break
+        else:
+            plan.errors[project] = _clash_of(project, plan) or plan.errors[project]
     return packages
+
+
+def _clash_of(project: str, plan: _CellPlan) -> ApexWheelsError | None:
+    """The error for a project that rules out every version of a package that an earlier one accepts."""
+    earlier = itertools.takewhile(lambda name: name != project, plan.needs)
+    names = [*(name for name in earlier if name not in plan.errors), project]
+    lines = {name: applying(map(parse_requirement, plan.needs[name].certain), plan.cell.python) for name in names}
+    clash = find_clash(lines)
+    hint = "A team's projects are installed together. Patch one of them, or use `drop_requirements` in its recipe."
+    return UsageError(f"{clash}.", hint) if clash else None
 
 
 def _can_use_answers(packages: Packages) -> bool:

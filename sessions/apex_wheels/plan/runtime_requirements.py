@@ -33,8 +33,8 @@ def runtime_requirements(files: ProjectFiles, distribution: str, requirements_fi
     for name in filter(None, file_names):
         stated += _lines_in(files.text(name.strip()))
     if stated or not files.script.computes("install_requires"):
-        return RuntimeRequirements(_parsed(stated))
-    return RuntimeRequirements(_parsed(_likely_lines(files, distribution)), certain=False)
+        return RuntimeRequirements(valid_requirements(stated))
+    return RuntimeRequirements(valid_requirements(_likely_lines(files, distribution)), certain=False)
 
 
 def _likely_lines(files: ProjectFiles, distribution: str) -> list[str]:
@@ -52,7 +52,7 @@ def _lines_in(value: object) -> list[str]:
     return [str(line) for line in value] if isinstance(value, list | tuple) else []
 
 
-def _parsed(lines: Iterable[str]) -> tuple[Requirement, ...]:
+def valid_requirements(lines: Iterable[str]) -> tuple[Requirement, ...]:
     found = []
     for line in lines:
         with contextlib.suppress(InvalidRequirement):

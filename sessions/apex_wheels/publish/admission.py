@@ -121,7 +121,8 @@ class Admission:
         new = _unknown(candidate.passes, catalog)
         answers = any(fact.after for fact in new) or any(fact.kind == "failed" for fact in known)
         before, after = judge(known), judge([*known, *new])
-        same = all(getattr(before, part) == getattr(after, part) for part in ("outcome", "known_faults", "only_loaded"))
+        parts = ("outcome", "known_faults", "only_loaded", "too_large", "beside")
+        same = all(getattr(before, part) == getattr(after, part) for part in parts)
         return new if answers or not same else []
 
     def _objections_afterwards(self, catalog: Catalog, admitted: Sequence[Candidate]) -> dict[str, str]:

@@ -55,6 +55,7 @@ class Origin(Model):
     mends: dict[str, str] = Field(default_factory=dict)
     requires: tuple[str, ...] = ()  # besides torch
     siblings: tuple[str, ...] = ()  # those of them that only a wheel of ours may meet
+    extras: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # what each adds to `requires`
     smoke: SmokeKind | None = None  # which record is published
 
     # The verdict, written out for readers. Only `Catalog.with_facts` sets these.
@@ -63,6 +64,8 @@ class Origin(Model):
     failed: bool = False
     limits: tuple[str, ...] | None = None  # its known faults
     only_loaded: tuple[str, ...] = ()
+    too_large: int = 0
+    beside: tuple[str, ...] = ()  # the siblings' wheels with which it has passed
     turn: int = 0  # of two wheels for one torch, users get the one with the higher turn
 
     @property
@@ -73,6 +76,8 @@ class Origin(Model):
             tested_on=self.tested_on,
             known_faults=self.limits or (),
             only_loaded=self.only_loaded,
+            too_large=self.too_large,
+            beside=self.beside,
             turn=self.turn,
         )
         return verdict.changed(outcome="failed") if self.failed else verdict
@@ -127,6 +132,7 @@ class Entry(Model):
                 mends=manifest.mends,
                 requires=needs.requirements_of(manifest, metadata),
                 siblings=needs.sibling_distributions(manifest, metadata),
+                extras=needs.requirements_by_extra(manifest, metadata),
                 smoke=_record_kind(smoke) if smoke else None,
             ),
         )
@@ -208,6 +214,8 @@ class Entry(Model):
             failed=verdict.outcome == "failed",
             limits=verdict.known_faults or None,
             only_loaded=verdict.only_loaded,
+            too_large=verdict.too_large,
+            beside=verdict.beside,
             turn=verdict.turn,
         )
         return self.changed(origin=origin, yanked=verdict.yanked)

@@ -28,12 +28,13 @@ class Mark:
 
 # Only the first says "tested", as the others would need the sentence that goes with them.
 _TESTED = Mark("Tested", "tested")
+_TOO_LARGE = Mark("Large checks not run", "qualified")
 _ONLY_LOADED = Mark("Some ops only loaded", "qualified")
 _KNOWN_FAULTS = Mark("Known faults", "qualified")
 _UNTESTED = Mark("Untested", "untested")
 _UNUSABLE = Mark("Cannot be installed", "failed")
 _FAILED = Mark("Failed its test", "failed")
-_BEST_TO_WORST = (_TESTED, _ONLY_LOADED, _KNOWN_FAULTS, _UNTESTED, _UNUSABLE, _FAILED)
+_BEST_TO_WORST = (_TESTED, _TOO_LARGE, _ONLY_LOADED, _KNOWN_FAULTS, _UNTESTED, _UNUSABLE, _FAILED)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class WheelView:
             return _UNTESTED
         if verdict.is_plain_pass:
             return _TESTED
-        return _KNOWN_FAULTS if verdict.known_faults else _ONLY_LOADED
+        if verdict.known_faults:
+            return _KNOWN_FAULTS
+        return _ONLY_LOADED if verdict.only_loaded else _TOO_LARGE
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from apex_wheels.publish.catalog import Entry
 from apex_wheels.publish.file_names import parse_version
 from apex_wheels.publish.index import index_url
 from apex_wheels.publish.lines import InstallLines, Offer
+from apex_wheels.system.clashes import Clash, find_clash
 from apex_wheels.system.versions import torch_age
 
 Shelf = dict[str, list[Offer]]  # the wheels for one Python and one torch: by project, the best first
@@ -112,7 +114,8 @@ class Stock:
                 offer = self._newest[branch, python].get(name)
                 by_torch[f"torch {offer.origin.torch.version} for" if offer else "no wheel of"].append(name)
             listed = "; ".join(f"{torch} {', '.join(names)}" for torch, names in by_torch.items())
-            found.append(f"Python {python}: {listed}.")
+            clash = _clash_among(self._newest[branch, python].values())
+            found.append(f"Python {python}: {clash or listed}.")
         return " ".join(found)
 
     def set_around(self, offer: Offer) -> list[Offer] | None:
@@ -138,10 +141,11 @@ class Stock:
         assert wheels, f"{entry.name} lacks a sibling"
         return InstallLines(wheels)
 
-    def needs(self, offer: Offer) -> list[Requirement]:
+    def needs(self, offer: Offer, extras: Iterable[str] = ()) -> list[Requirement]:
         """Its requirements that only wheels of ours may meet."""
         origin = offer.origin
-        requirements = map(_parse_requirement, origin.requires)
+        of_extras = [line for extra in extras for line in origin.extras.get(canonicalize_name(extra), ())]
+        requirements = map(_parse_requirement, [*origin.requires, *of_extras])
         needs = [each for each in requirements if each.name in self._ours or each.name in origin.siblings]
         names_own_torch = any(not (file.is_upstream or file.copy_key) for file in origin.torch.files or ())
         first_release = origin.torch.files is None and _torch_of(offer) in self._own_torches
@@ -168,17 +172,25 @@ class Stock:
 
     def _walk(self, shelf: Shelf, projects: Collection[str]) -> tuple[list[str], str | None]:
         """The projects that these lead to, and the first one whose best wheel will not do."""
-        names = list(projects)
-        for name in names:
-            for need in self.needs(shelf[name][0]):
+        pending = [(name, frozenset[str]()) for name in projects]
+        for name, extras in pending:
+            wheel = shelf[name][0]
+            for need in self.needs(wheel, extras):
                 fitting = _fitting(shelf, need)
                 if not fitting:
-                    return names, name
-                if fitting[0] is not shelf[need.name][0]:
-                    return names, need.name
-                if need.name not in names:
-                    names.append(need.name)
-        return names, None
+                    return [], name
+                # A newer sibling that the wheel has not passed with may well break it.
+                proven = [offer for offer in fitting if offer.entry.name in wheel.origin.beside]
+                if (proven or fitting)[0] is not shelf[need.name][0]:
+                    return [], need.name
+                if (need.name, frozenset(need.extras)) not in pending:
+                    pending.append((need.name, frozenset(need.extras)))
+        names = list(dict.fromkeys(name for name, _ in pending))
+        clash = _clash_among(shelf[name][0] for name in names)
+        if clash is None:
+            return names, None
+        replaceable = [name for name in (clash.one, clash.other) if len(shelf[name]) > 1] or [clash.one]
+        return [], max(replaceable, key=lambda name: str(shelf[name][0].entry.uploaded))
 
 
 def compromise(wheels: Sequence[Offer], newest: Sequence[Offer]) -> str:
@@ -191,7 +203,12 @@ def compromise(wheels: Sequence[Offer], newest: Sequence[Offer]) -> str:
             f"These wheels are for torch {wheels[0].origin.torch.version}, the newest for which all of them exist. "
             f"The newest wheels of {names} are for another torch."
         )
-    return f"The newest wheels of {names} are passed over, as their versions do not fit the others." if names else ""
+    why = "as the others do not fit them or have not passed with them"
+    return f"The newest wheels of {names} are passed over, {why}." if names else ""
+
+
+def _clash_among(wheels: Iterable[Offer]) -> Clash | None:
+    return find_clash({wheel.entry.project: wheel.origin.requires for wheel in wheels})
 
 
 def _torch_of(offer: Offer) -> Version:

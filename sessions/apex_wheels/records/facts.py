@@ -41,6 +41,8 @@ class Fact(Model):
     unpassed: tuple[str, ...] = ()  # a short digest of each single check that a pass skipped, or that failed
     known_faults: tuple[str, ...] = ()
     only_loaded: tuple[str, ...] = ()
+    too_large: int = 0
+    beside: tuple[str, ...] = ()
     after: tuple[str, ...] = ()  # the ids of the facts that its folder already held
     run_started: AwareDatetime | None = None  # when the `build` began whose result was tested
 
@@ -71,6 +73,8 @@ class Fact(Model):
             unpassed=_unpassed(public),
             known_faults=public.known_faults,
             only_loaded=public.only_loaded,
+            too_large=public.too_large,
+            beside=public.beside,
             after=tuple(after),
             run_started=min(run_started, record.finished) if run_started and passed else None,
         )
@@ -130,6 +134,8 @@ class Verdict(Model):
     tested_on: str | None = None
     known_faults: tuple[str, ...] = ()
     only_loaded: tuple[str, ...] = ()  # the ops whose results nothing checked
+    too_large: int = 0  # how many checks no test had the GPU memory for
+    beside: tuple[str, ...] = ()  # the siblings' wheels with which it has passed
     decided_by: Fact | None = None  # the failure that stands, or the pass
 
     # In the index that was asked about:
@@ -146,7 +152,9 @@ class Verdict(Model):
         """What must be said wherever the wheel is called tested."""
         count = len(self.known_faults)
         faults = f", with {count} known fault{'s' * (count > 1)}" if count else ""
-        return faults + (f"; only loaded: {', '.join(self.only_loaded)}" if self.only_loaded else "")
+        loaded = f"; only loaded: {', '.join(self.only_loaded)}" if self.only_loaded else ""
+        skipped = f"; checks that did not fit in its memory: {self.too_large}" if self.too_large else ""
+        return faults + loaded + skipped
 
     @property
     def label(self) -> str:
@@ -181,6 +189,8 @@ def judge(
         # The bytes are the same, so a fault that one test found is there, even if another did not look for it.
         known_faults=tuple(dict.fromkeys(fault for fact in passes for fault in fact.known_faults)),
         only_loaded=tuple(op for op in last.only_loaded if all(op in fact.only_loaded for fact in passes)),
+        too_large=min(fact.too_large for fact in passes),
+        beside=tuple(sorted({wheel for fact in passes for wheel in fact.beside})),
         decided_by=last,
     )
 

@@ -57,7 +57,7 @@ _NEEDED_OF_MANIFEST = _places({
     "lock.recipes.*.smoke": "imports adam_dtypes norm_dtypes limits.* deep_needs.* test_files.*.skip",
 })  # fmt: skip
 _NEEDED_OF_SMOKE_RECORD = _places({
-    "": "outcome failure cell wheel wheel_sha256 torch mode level finished ops.* limits.* asked.*",
+    "": "outcome failure cell wheel wheel_sha256 torch mode level finished beside ops.* limits.* asked.*",
     "gpu": "name arch driver",
     "timings": "name",
     "checks": "group name outcome unpassed",

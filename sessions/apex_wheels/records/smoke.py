@@ -71,6 +71,8 @@ class SmokeRecord(Stored):
     ops: dict[str, Literal["checked", "only loaded"]] = Field(default_factory=dict)
     # The recipe's limits that excused a known fault. In the first format: those that kept a check from running.
     limits: dict[str, str] = Field(default_factory=dict)
+    too_large: int = 0  # how many checks were skipped for lack of GPU memory
+    beside: tuple[str, ...] = ()  # the siblings' wheels that were installed with it
     asked: dict[str, str] | None = None  # `SmokeSpec.asked()` of the recipe that was tested; None in the first format
 
     @property

@@ -27,6 +27,7 @@ class SmokeFindings:
     timings: list[Timing] = field(default_factory=list)
     ops: dict[str, Literal["checked", "only loaded"]] = field(default_factory=dict)
     limits: dict[str, str] = field(default_factory=dict)
+    too_large: int = 0
     torch: str | None = None
     gpu: Gpu | None = None
     device: int = 0
@@ -157,12 +158,14 @@ class Probe:
             found.fail("crashed", f"The test crashed ({_ending(result)}) {place}.\n{result.tail(8)}")
 
     def _mark_known_faults(self, limits: Mapping[str, str]) -> None:
+        """A fault that the user has declared stands until its check passes, and so also where that was skipped."""
         found = self.findings
         for index, check in enumerate(found.checks):
             excuses = {pattern: sentence for pattern, sentence in limits.items() if fnmatchcase(check.title, pattern)}
-            if excuses and check.outcome == "failed" and check.group != SETUP:
-                found.checks[index] = check.changed(outcome="known fault")
+            if excuses and check.outcome in ("failed", "skipped") and check.group != SETUP:
                 found.limits |= excuses
+                if check.outcome == "failed":
+                    found.checks[index] = check.changed(outcome="known fault")
 
     def _collect(self) -> _Progress:
         found, progress = self.findings, _Progress()
@@ -179,6 +182,8 @@ class Probe:
                     progress.latest, progress.in_check = check, False
                     if check.title not in earlier or check.outcome == "failed":  # each process repeats the setup
                         found.checks.append(check)
+                case "too large":
+                    found.too_large += 1
                 case "put off":
                     progress.postponed = True
                 case "timing":

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ def run_smoke(
     timeout: float | None = None,
     toolchain_env: Mapping[str, str],
     launcher: ProbeLauncher | None = None,
+    siblings: Sequence[Path] = (),
 ) -> SmokeRecord:
     """Test the wheel in `folder`, which is installed in the environment of `python`."""
     started = time.monotonic()
@@ -59,7 +60,7 @@ def run_smoke(
         found = _examine(manifest, folder / wheel.name, python, level, timeout, toolchain_env, launcher)
     seconds = round(time.monotonic() - started, 1)
     record = _judge(manifest, found).changed(level=level, seconds=seconds, under=launcher.text if launcher else None)
-    return _save(record, folder)
+    return _save(record.changed(beside=tuple(sibling.name for sibling in siblings)), folder)
 
 
 def record_if_changed(manifest: Manifest, folder: Path) -> SmokeRecord | None:
@@ -141,6 +142,7 @@ def _judge(manifest: Manifest, found: SmokeFindings) -> SmokeRecord:
         checks=tuple(found.checks),
         ops=found.ops,
         limits=found.limits,
+        too_large=found.too_large,
         asked=manifest.recipe.smoke.asked(project_named(manifest.project).checks),
     )
     if found.failure:

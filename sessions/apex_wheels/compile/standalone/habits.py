@@ -12,7 +12,7 @@ from . import files, nvcc_flags, system
 # With these, the linker adds code that changes the floating-point mode of the whole process when the library loads.
 _SETS_FLOAT_MODE = re.compile(r"-ffast-math|-Ofast|-funsafe-math-optimizations|-mdaz-ftz|-mpc(32|64|80)")
 _NAMES_TARGETS = ("--offload-arch=", "--amdgpu-target=", "--cuda-gpu-arch=")
-_CHIP = re.compile(r"gfx(?:9[0-9a-f]{2}|1[0-9a-f]{3})(?![0-9a-f])")
+_CHIP = re.compile(r"gfx(?:9[0-9a-f]{2}|1[0-9a-f]{3})(?![0-9a-f]|\w*=0$)")  # -DFOR_GFX950=0 names no target
 _UNLINKED_GPU_CODE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__hip|\.llvm\.offloading")  # the names of its sections
 
 
@@ -55,7 +55,7 @@ def _stop_at_a_guess(folder: Path, cell: dict[str, Any], arguments: list[str]) -
     if cell["targets_may_be_swapped"] or is_probe:
         return
     for kind in (_NAMES_TARGETS, "-D"):
-        named = [chip for word in arguments if word.startswith(kind) for chip in _CHIP.findall(word)]
+        named = [chip for word in arguments if word.startswith(kind) for chip in _CHIP.findall(word.lower())]
         if named and uncovered(cell["chips"], named):
             system.append_line(folder / files.GUESSED_TARGETS, " ".join(named))
             sys.exit(f"The project compiles for {', '.join(named)}, and the cell is for {', '.join(cell['chips'])}.")

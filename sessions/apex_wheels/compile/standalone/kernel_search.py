@@ -13,6 +13,11 @@ def device_sources(extension: Any) -> list[Path]:
     return [Path(source) for source in extension.sources if source.endswith((".cu", ".hip"))]
 
 
+def without_comments(code: bytes) -> bytes:
+    """Each line keeps its number."""
+    return _COMMENT_OR_STRING.sub(lambda match: match[1] or b" " + b"\n" * match[0].count(b"\n"), code)
+
+
 def launches_kernels(extension: Any, tree: Path) -> bool:
     """Reads the device sources and the headers that they reach inside the tree."""
     tree = tree.resolve()
@@ -22,7 +27,7 @@ def launches_kernels(extension: Any, tree: Path) -> bool:
         if path in seen or not path.is_relative_to(tree) or not path.is_file():
             continue
         seen.add(path)
-        code = _COMMENT_OR_STRING.sub(lambda match: match[1] or b" ", path.read_bytes())
+        code = without_comments(path.read_bytes())
         if _LAUNCH.search(code):
             return True
         folders = [path.parent, *map(Path, extension.include_dirs)]

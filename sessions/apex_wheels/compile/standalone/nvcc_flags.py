@@ -7,7 +7,7 @@ from collections.abc import Iterator
 _DROPPED_WITH_VALUE = re.compile(
     r"-X(ptxas|fatbin|cudafe|nvlink|cicc|archive)|--(ptxas|fatbin|nvlink|archive)-options|--machine"
     r"|--?(diag-(suppress|warn|error)|maxrregcount|threads|split-compile(-extended)?|keep-dir|cudart|cudadevrt"
-    r"|prec-(div|sqrt)|compress-mode|static-global-template-stub|device-entity-has-hidden-visibility|frandom-seed)"
+    r"|compress-mode|static-global-template-stub|device-entity-has-hidden-visibility|frandom-seed)"
     r"|-(t|gencode|arch|code|ccbin|dopt|Ofc|opt-info)"
     r"|--(generate-code|gpu-architecture|gpu-code|compiler-bindir|dopt|Ofast-compile|optimization-info)"
 )
@@ -20,8 +20,12 @@ _DROPPED = re.compile(
     r"|--W(reorder|no-deprecated-declarations)"
 )
 _FLUSH = "-fgpu-flush-denormals-to-zero"
+_ROUGH = "-fno-hip-fp32-correctly-rounded-divide-sqrt"
+_KEEP_SUBNORMALS, _PRECISE = "-fno-gpu-flush-denormals-to-zero", "-fhip-fp32-correctly-rounded-divide-sqrt"
+# Wherever it stands, the first of each pair rules out the second. torch adds -fno-gpu-rdc unless it sees clang's flag.
+_OVERRULES = {_KEEP_SUBNORMALS: _FLUSH, _PRECISE: _ROUGH, "-fgpu-rdc": "-fno-gpu-rdc"}
 # Not -ffast-math, which also assumes that no value is infinite or NaN. nvcc's flag does not.
-_FAST_MATH = [_FLUSH, "-fno-hip-fp32-correctly-rounded-divide-sqrt"]
+_FAST_MATH = [_FLUSH, _ROUGH]
 RELOCATABLE = "-fgpu-rdc"
 _SWITCHES = {
     "use_fast_math": _FAST_MATH,
@@ -31,7 +35,8 @@ _SWITCHES = {
 }
 # By name and value. A value that is not listed is clang's default.
 _CHOICES = {
-    "ftz": {"true": [_FLUSH]},
+    "ftz": {"true": [_FLUSH], "false": [_KEEP_SUBNORMALS]},
+    **{name: {"true": [_PRECISE]} for name in ("prec-div", "prec-sqrt")},
     "fmad": {"false": ["-ffp-contract=off"]},
     "default-stream": {"per-thread": ["-fgpu-default-stream=per-thread"]},
     **{name: {"true": [RELOCATABLE]} for name in ("rdc", "relocatable-device-code")},
@@ -70,9 +75,8 @@ def translate(arguments: list[str]) -> tuple[list[str], list[str]]:
         if translated != given:
             outcome = f"became {' '.join(translated)}" if translated else "was dropped"
             changes.append(f"{' '.join(given)} {outcome}")
-    if RELOCATABLE in command:  # torch adds the opposite unless it sees clang's spelling
-        command = [word for word in command if word != "-fno-gpu-rdc"]
-    return command, changes
+    overruled = {_OVERRULES[word] for word in command if word in _OVERRULES}
+    return [word for word in command if word not in overruled], changes
 
 
 def without_toolkit(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -89,6 +89,7 @@ class Report:
     def _attempt(self, test: Callable[[], str], gibibytes: float) -> tuple[str, str]:
         """Memory that another program has taken says nothing about the wheel, so the test waits for it."""
         if gibibytes and not gpu.can_hold(gibibytes):
+            self.say("too large")
             return "skipped", f"needs {gibibytes:.0f} GiB of GPU memory, which this GPU does not have"
         while True:
             with contextlib.suppress(MemoryError):
@@ -98,7 +99,9 @@ class Report:
             self._patience -= 1
             gpu.trouble(self.device, thorough=True)  # gives back what the attempt held
             time.sleep(1)
-        if not gibibytes:
+        if gibibytes:
+            self.say("too large")
+        else:
             self.say("not tested", reason="The GPU has too little free memory. Test again when it is less busy.")
         return "skipped", "other programs hold the GPU memory that it needs"
 
