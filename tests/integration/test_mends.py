@@ -78,7 +78,13 @@ def test_a_mend_is_listed_and_makes_right_what_is_wrong_without_it(mended, unmen
 
 
 def test_a_usual_step_keeps_its_bits_and_its_memory_is_not_held(mended, unmended):
-    for program in ("state_is_freed", "a_lazy_layer", "a_source_that_casts_for_itself"):
+    for program in (
+        "state_is_freed",
+        "identities",
+        "a_compiled_step",
+        "a_lazy_layer",
+        "a_source_that_casts_for_itself",
+    ):
         assert mended[1][f"usual__{program}"] == "right"
     assert mended[1]["usual__bits"] == unmended[1]["usual__bits"]
     assert len(mended[1]["usual__bits"]) == 64

@@ -3,12 +3,13 @@
 Run it on a GPU, with a Python that has an apex wheel of ours: python tools/benchmarks/mends.py
 
 The unmended side is the same optimizer, with the same tensors, as a wheel with `mends = false` runs it. The two take
-turns, and the figure is the median difference. Tiny tensors are the worst case, since the step is then all Python.
+turns in random order, and the figure is the median difference. Tiny tensors are the worst case, since the step is then all Python.
 """
 
 import argparse
 import contextlib
 import inspect
+import random
 import statistics
 import sys
 import time
@@ -76,7 +77,12 @@ def measure(name, shapes, dtype, duration, **options):
     seconds(mended)  # makes the state
     pairs, end = [], time.monotonic() + duration
     while time.monotonic() < end:
-        pairs.append((seconds(unmended), seconds(mended)))
+        # In a fixed order, what recurs every few steps, such as a garbage collection, would always hit one side.
+        if random.random() < 0.5:
+            plain, ours = seconds(unmended), seconds(mended)
+        else:
+            ours, plain = seconds(mended), seconds(unmended)
+        pairs.append((plain, ours))
     return statistics.median(plain for plain, _ in pairs), statistics.median(ours - plain for plain, ours in pairs)
 
 
@@ -87,7 +93,7 @@ def show(title, step, added):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each line")
+    parser.add_argument("--seconds", type=float, default=2, help="for each line")
     duration = parser.parse_args().seconds
 
     import _apex_runtime

@@ -536,6 +536,24 @@ def usual__state_is_freed():
 
 
 @program
+def usual__identities():
+    from _apex_runtime.mends._optimizers import identities
+
+    tensors = list(random(300, 1))
+    assert identities(tensors) == identities(tuple(tensors)) != identities(tensors[::-1])
+    assert identities([]) == b""
+
+
+@program
+def usual__a_compiled_step():
+    for kind in KINDS:
+        ours, theirs = twins(random(5), random(7))
+        compiled = SimpleNamespace(step=torch.compile(fused(kind, ours).step, backend="eager"))
+        train([(compiled, ours), (fused(kind, theirs), theirs)])
+        same(ours, theirs)
+
+
+@program
 def usual__a_lazy_layer():
     for kind in ("FusedSGD", "FusedLAMB"):
         model = torch.nn.ModuleList([torch.nn.LazyLinear(2), torch.nn.Linear(3, 2)]).to(DEVICE)

@@ -1,5 +1,6 @@
 """What the mends of the optimizers' classes share."""
 
+import array
 import ctypes
 import functools
 import operator
@@ -11,17 +12,22 @@ import torch
 
 from . import Function, Tensor
 
-_FIRST_ITEM, _ITEM_SIZE = tuple.__basicsize__, tuple.__itemsize__
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+_ITEMS_AT = list.__basicsize__ - 2 * _POINTER  # A list ends with the address of its items, and its capacity.
+_pointer_at = ctypes.c_void_p.from_address
 _parameters_of = operator.itemgetter("params")
 
 
 def identities(tensors: Sequence[Tensor]) -> bytes:
-    """The `id` of each. Copying them out of a tuple is twenty times as fast as asking for them."""
-    if torch.compiler.is_dynamo_compiling():  # then the tuple would not be a real one
-        return repr([id(tensor) for tensor in tensors]).encode()
-    items = tuple(tensors)
-    # Not through an array type of ctypes, which the garbage collector frees, so that each step would make it again.
-    return ctypes.string_at(id(items) + _FIRST_ITEM, len(items) * _ITEM_SIZE)
+    """The `id` of each. Copying them out of the list touches no tensor, and is many times as fast as asking."""
+    if type(tensors) is not list or not tensors or torch.compiler.is_dynamo_compiling():  # Then it is no real list.
+        return array.array("Q", [id(tensor) for tensor in tensors]).tobytes()
+    return _reader(len(tensors))(_pointer_at(id(tensors) + _ITEMS_AT).value).raw  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _reader(count: int) -> Function:
+    return (ctypes.c_char * (count * _POINTER)).from_address
 
 
 def when_cast(parameters: Iterable[Tensor], forget: Function) -> list[Any]:

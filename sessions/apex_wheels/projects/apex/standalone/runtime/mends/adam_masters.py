@@ -30,11 +30,15 @@ def _load(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -
 def _step(upstream: Function) -> Function:
     def step(optimizer: Any, *arguments: Any, **options: Any) -> Any:
         if not hasattr(optimizer, _AGREED):
-            _follow_the_model(optimizer)
-            setattr(optimizer, _AGREED, True)
+            torch.compiler.disable(_agree)(optimizer)  # torch.compile cannot set an optimizer's attribute.
         return upstream(optimizer, *arguments, **options)
 
     return step
+
+
+def _agree(optimizer: Any) -> None:
+    _follow_the_model(optimizer)
+    setattr(optimizer, _AGREED, True)
 
 
 def _follow_the_model(optimizer: Any) -> None:

@@ -52,7 +52,7 @@ def _states_of(optimizer: Any, params: list[Tensor]) -> Iterable[Any]:
     state = optimizer.state
     if not params or 4 * len(params) < len(state):
         return map(state.__getitem__, params)
-    owners, places = tuple(state), vars(optimizer).setdefault("_mends_places", {})
+    owners, places = list(state), vars(optimizer).setdefault("_mends_places", {})
     key, known = (identities(params), identities(owners)), places.get(id(params[0]))
     if known is None or known[0] != key:
         place_of = {id(owner): place for place, owner in enumerate(owners)}
