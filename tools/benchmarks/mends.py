@@ -3,7 +3,7 @@
 Run it on a GPU, with a Python that has an apex wheel of ours: python tools/benchmarks/mends.py
 
 The unmended side is the same optimizer, with the same tensors, as a wheel with `mends = false` runs it. The two take
-turns in random order, and the figure is the median difference. Tiny tensors are the worst case, since the step is then all Python.
+turns in random order, and the figure is the median difference. Small tensors are the worst case, as Python dominates.
 """
 
 import argparse
