@@ -22,6 +22,7 @@ from apex_wheels.system.workspace import fingerprint, write_atomic
 _DECIDING_INPUTS = ("targets", "torch", "torch headers", "python", "device compiler", "host compiler")
 # An op does not read another op's sources and libraries, nor the files that hold the wheel's version.
 _NOT_SHARED_BY_OPS = re.compile(r".*\.(cu|cpp|hip|c|so)|.*\.dist-info/.*|.*version_info_installed\.py")
+_QUICKLY = ("-O0", "-g0")  # The library is thrown away, and these halve the time of a file that includes torch.
 _FIRST_ERROR = re.compile(r"^\S.*?:\d+(:\d+)?: (fatal )?error: .*", re.MULTILINE)
 
 
@@ -86,7 +87,7 @@ def _install_and_compile(job: Job, tools: Tools, manifest: Manifest, log: Path) 
                 str(sdk / "bin" / job.toolchain.compiler_name),
             ]
             env |= cache.variables
-            env["CXX"] = str(write_alias(scratch / "bin" / "g++", [*cache.command, env.get("CXX", "c++")]))
+            env["CXX"] = str(write_alias(scratch / "bin" / "g++", [*cache.command, env.get("CXX", "c++")], _QUICKLY))
             env["PYTORCH_NVCC"] = str(write_alias(scratch / "bin" / "device", [*cache.command, *device]))
         command: process.Command = [python, job.project.jit_trial, site, *manifest.ops.jit]
         result = process.run(command, cwd=scratch, env=env, log=log, check=False)

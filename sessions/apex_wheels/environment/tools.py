@@ -1,6 +1,7 @@
 """Installing, or finding, all that builds a cell."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -17,12 +18,16 @@ from apex_wheels.system.interpreters import Interpreter
 
 def set_up(job: Job, log: Path | None = None, *, as_a_user: bool = False) -> Tools:
     """`as_a_user` takes the machine's own host compiler, since a user has no other."""
-    python = build_environment(job, log)
+    job.torch.find_python(job.cell.python)  # Without it, nothing is worth downloading.
+    with ThreadPoolExecutor(1) as pool:  # On a new night, both torch and the SDK are downloads of gigabytes.
+        environment = pool.submit(build_environment, job, log)
+        downloaded = job.torch.sdk_home(job.config, job.workspace.cache, log)
+        home = (downloaded or job.toolchain.installed_home(_able_to_build(environment.result()), log)).resolve()
+        pinned = None if as_a_user else pinned_folder(job, home)
+    python = _able_to_build(environment.result())
     torch = python.torch
-    _check_can_build(python)
-    home = job.torch.sdk_home(job.config, job.workspace.cache, log) or job.toolchain.installed_home(python, log)
-    sdk = job.toolchain.examine(home.resolve(), python, job.packages.rocm, log)
-    host = host_compiler(None if as_a_user else pinned_folder(job, sdk.home), log)
+    sdk = job.toolchain.examine(home, python, job.packages.rocm, log)
+    host = host_compiler(pinned, log)
     tool_names = [Requirement(line).name for line in job.tools]
     installed = {name: python.installed(name) for name in tool_names}
     versions = Versions(
@@ -38,7 +43,7 @@ def set_up(job: Job, log: Path | None = None, *, as_a_user: bool = False) -> Too
     return Tools(job.toolchain, python, sdk, host, versions, headers)
 
 
-def _check_can_build(python: Interpreter) -> None:
+def _able_to_build(python: Interpreter) -> Interpreter:
     if not python.has_headers:
         raise StageFailed(
             f"Python {python.version} has no headers in {python.include}.",
@@ -48,3 +53,4 @@ def _check_can_build(python: Interpreter) -> None:
     has_ninja = shutil.which("ninja", path=python.scripts) or shutil.which("ninja")
     if not (has_ninja and python.installed("setuptools")):
         raise StageFailed(f"{python.executable} lacks ninja or setuptools.", "Install both there with pip.")
+    return python

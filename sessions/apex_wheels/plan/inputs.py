@@ -16,7 +16,7 @@ from apex_wheels.system.workspace import fingerprint, sha256_of
 
 # Raise this with any change to this tool that can alter a wheel's bytes: it gives every wheel a new name.
 # tests/compile/test_build_revision.py notices most such changes.
-BUILD_REVISION = 2
+BUILD_REVISION = 3
 EPOCH = "946684800"  # for `__DATE__`, `__TIME__` and the wheel's files; a commit's date would defeat the cache
 
 _NOT_IN_THE_WHEEL = {

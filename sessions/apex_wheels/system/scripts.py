@@ -12,6 +12,7 @@ def write_script(path: Path, text: str) -> Path:
     return path
 
 
-def write_alias(path: Path, command: Sequence[str | Path]) -> Path:
-    """A program that runs `command`, followed by its own arguments."""
-    return write_script(path, f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+def write_alias(path: Path, command: Sequence[str | Path], last: Sequence[str] = ()) -> Path:
+    """A program that runs `command`, followed by its own arguments and by `last`."""
+    words = [shlex.join(map(str, command)), '"$@"', *map(shlex.quote, last)]
+    return write_script(path, f"#!/bin/sh\nexec {' '.join(words)}\n")
