@@ -20,13 +20,13 @@ from apex_wheels.system.uv import install_wheels
 from apex_wheels.system.workspace import fingerprint, write_atomic
 
 _DECIDING_INPUTS = ("targets", "torch", "torch headers", "python", "device compiler", "host compiler")
-# An op does not read another op's sources and libraries, nor the files that hold the wheel's version.
-_NOT_SHARED_BY_OPS = re.compile(r".*\.(cu|cpp|hip|c|so)|.*\.dist-info/.*|.*version_info_installed\.py")
+# An op does not read another op's sources and libraries, nor the wheel's metadata.
+_NOT_SHARED_BY_OPS = re.compile(r".*\.(cu|cpp|hip|c|so)|.*\.dist-info/.*")
 _QUICKLY = ("-O0", "-g0")  # The library is thrown away, and these halve the time of a file that includes torch.
 _FIRST_ERROR = re.compile(r"^\S.*?:\d+(:\d+)?: (fatal )?error: .*", re.MULTILINE)
 
 
-class Compiled(TypedDict):
+class TrialReport(TypedDict):
     """The last line that a project's `jit_trial` prints."""
 
     op: str | None  # None if no op can be compiled here
@@ -41,6 +41,7 @@ def compile_one_jit_op(job: Job, tools: Tools, manifest: Manifest, log: Path) ->
     with zipfile.ZipFile(job.result.path / manifest.wheel.name) as wheel:
         checksums = {member.filename: [member.file_size, member.CRC] for member in wheel.infolist()}
     shared = {name: checksum for name, checksum in checksums.items() if not _NOT_SHARED_BY_OPS.fullmatch(name)}
+    shared.pop(job.project.build_info_file, None)
     inputs = [manifest.inputs.get(name) for name in _DECIDING_INPUTS]
     proof = job.workspace.cache / "digests" / fingerprint("first use", inputs, manifest.ops.jit, shared)
 
@@ -57,7 +58,7 @@ def compile_one_jit_op(job: Job, tools: Tools, manifest: Manifest, log: Path) ->
     return f"JIT op {compiled['op']} compiled from the installed wheel"
 
 
-def _install_and_compile(job: Job, tools: Tools, manifest: Manifest, log: Path) -> Compiled:
+def _install_and_compile(job: Job, tools: Tools, manifest: Manifest, log: Path) -> TrialReport:
     """The commands are torch's own, as on a user's machine."""
     assert manifest.wheel and manifest.ops and job.project.jit_trial
     with (
@@ -98,5 +99,5 @@ def _install_and_compile(job: Job, tools: Tools, manifest: Manifest, log: Path) 
             + (re.sub(r"\S*\bsite/", "", error[0])[:300] if error else result.tail(8)),
             "Correct the source with a patch, or see that the wheel ships every file that the op includes.",
         )
-    compiled: Compiled = json.loads(result.stdout.splitlines()[-1])
+    compiled: TrialReport = json.loads(result.stdout.splitlines()[-1])
     return compiled

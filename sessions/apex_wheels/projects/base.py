@@ -77,6 +77,7 @@ class Project:
     checks: ClassVar[Path | None] = None  # a package for the smoke test, which calls its `run(session)`
     jit_needs: ClassVar[str] = ""  # what a user needs for ops that compile on first use; it follows "This needs"
     jit_trial: ClassVar[Path | None] = None  # a script that compiles one such op from an installed wheel
+    build_info_file: ClassVar[str] = ""  # of its wheel: it holds the version, and no such op reads it
     requirements_file: ClassVar[str | None] = None  # where its setup.py reads the wheel's requirements
 
     def __str__(self) -> str:

@@ -66,10 +66,14 @@ def _job_slot(plan: LauncherPlan, compilation: cached.Compilation) -> Iterator[N
         yield
 
 
+def _command(plan: LauncherPlan, compilation: cached.Compilation, file_flags: list[str]) -> list[str]:
+    compiler = plan["compilers"][compilation.role]
+    return [compiler["program"], *file_flags, *compiler["hidden_flags"]]
+
+
 def _wait_for_header(plan: ExtensionsPlan, compilation: cached.Compilation, file_flags: list[str]) -> None:
     """The first CPU file makes the precompiled header. The others leave their job slots to GPU files meanwhile."""
-    compiler = plan["compilers"]["host"]
-    command = [compiler["program"], *file_flags, *compiler["hidden_flags"]]
+    command = _command(plan, compilation, file_flags)
     header = precompile.Header(plan, "host", compilation.precompiled, list(compilation.from_variables), command)
     with system.locked(header.replica.with_suffix(".queue")):
         if not header.is_settled():
@@ -84,9 +88,8 @@ def _plan_passes(
     compiler = plan["compilers"][compilation.role]
     if compilation.only_pass or compilation.role != "device" or compiler["kind"] != "clang":
         return None
-    command = [compiler["program"], *file_flags, *compiler["hidden_flags"]]
     try:
-        return passes.plan(command, compilation.from_variables, folder)
+        return passes.plan(_command(plan, compilation, file_flags), compilation.from_variables, folder)
     except passes.CannotSplit as reason:
         _note_event(f"whole:{reason}")
         return None
@@ -147,8 +150,7 @@ def _compile(
     plan: ExtensionsPlan, compilation: cached.Compilation, file_flags: list[str], output: str, errors: Path
 ) -> Outcome:
     """Run the compiler on a whole file, or on one pass of it, with precompiled headers where they suit."""
-    compiler, source = plan["compilers"][compilation.role], compilation.source
-    command = [compiler["program"], *file_flags, *compiler["hidden_flags"]]
+    source, command = compilation.source, _command(plan, compilation, file_flags)
     ending = ["-c", source, "-o", output]
     if compilation.only_pass:
         _note_event(f"pass:{compilation.only_pass}")

@@ -25,7 +25,8 @@ class FirstHashes:
         for name, version in versions.items():
             for path in (self.path(name, version, python) for python in ("", self.python)):
                 with contextlib.suppress(OSError):
-                    if re.fullmatch(rb"[0-9a-f]{64}", digest := path.read_bytes()):
+                    digest = path.read_bytes()
+                    if re.fullmatch(rb"[0-9a-f]{64}", digest):
                         found[name] = digest.decode()
         return found
 

@@ -15,6 +15,7 @@ class Apex(Project):
     is_default = True
     requirements_file = "requirements.txt"
     checks = Path(__file__).with_name("checks")
+    build_info_file = ops.INFO_FILE
     jit_needs = JIT_NEEDS
     jit_trial = Path(__file__).with_name("standalone") / "compile_one_op.py"
 
