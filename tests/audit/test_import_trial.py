@@ -46,6 +46,7 @@ def try_import(folder, files):
         size=SimpleNamespace(files=[SimpleNamespace(path=name) for name in names]),
         libraries=[SimpleNamespace(path=name, symbols="resolved") for name in names if name.endswith(".so")],
         needed={},
+        jit_ops=(),
     )
     trial = Trial(report, site, Path(sys.executable), {}, [folder / "others"], folder / "log")
     return trial.run([folder / "others"])
@@ -83,6 +84,12 @@ def test_a_fault_of_the_wheel_is_a_problem(tmp_path, code, problem):
 def test_what_this_machine_lacks_is_not_checked(tmp_path, code):
     outcome = try_import(tmp_path, {"sample/__init__.py": code})
     assert outcome.not_checked and not (outcome.problem or outcome.imported)
+
+
+def test_the_modules_of_a_package_that_imports_nothing_are_imported(tmp_path):
+    files = {"sample/__init__.py": "", "sample/ops.py": "import einops", "sample/__main__.py": "1 / 0"}
+    assert try_import(tmp_path, files).missing_package == "einops"
+    assert try_import(tmp_path, {"sample/ops.py": ""}).imported == ("sample", "sample.ops")
 
 
 def test_a_stray_package_is_not_imported(tmp_path):

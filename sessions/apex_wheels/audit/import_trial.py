@@ -18,6 +18,7 @@ _SCRIPT = Path(__file__).with_name("standalone") / "try_import.py"
 _SECONDS = 900
 # find_packages() sweeps these into many wheels, and no user imports them.
 _STRAY_PACKAGES = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|scripts|tools|setup|conftest|build|csrc|_.*")
+_NOT_FOR_USERS = re.compile(rf"{_STRAY_PACKAGES.pattern}|test_.*|main|cli")
 _WANTS_A_GPU = re.compile(
     r"torch[./]cuda[./]|/triton/|\bGPUs?\b|\bdrivers?\b|\b(CUDA|HIP|ROCm)\b.*\b(available|required)\b|\b_Z\w*(hip|cuda)"
 )
@@ -50,7 +51,8 @@ class Trial:
         """`folders` hold the other packages that are installed."""
         compiled = self._compiled_modules()
         first = list(self.named) or self._top_level_modules(compiled)
-        after_torch = [module for module in compiled if module not in first]
+        parts = [module for package in first for module in self._left_to_the_user(package)]
+        after_torch = [module for module in (*compiled, *parts) if module not in first]
         request, answer = self.site.with_name("request.json"), self.site.with_name("answer.json")
         search = [str(folder) for folder in (self.site, *folders)]
         request.write_text(json.dumps({"folders": search, "first": first, "after_torch": after_torch}), "utf-8")
@@ -82,6 +84,14 @@ class Trial:
         distribution = canonicalize_name(self.report.wheel.partition("-")[0])
         same_name = [name for name in names if canonicalize_name(name) == distribution]
         return same_name or list(filter(has_python, names)) or names
+
+    def _left_to_the_user(self, package: str) -> list[str]:
+        """The public modules of a package that imports nothing by itself. Importing only that would prove nothing."""
+        start = self.site / package.replace(".", "/") / "__init__.py"
+        if self.report.jit_ops or not start.is_file() or b"import " in start.read_bytes():
+            return []
+        names = sorted(path.stem for path in start.parent.glob("*.py"))
+        return [f"{package}.{name}" for name in names if name.isidentifier() and not _NOT_FOR_USERS.fullmatch(name)]
 
     def _compiled_modules(self) -> list[str]:
         """Leaves out those that register torch ops: their package loads them, and may choose between several."""
