@@ -86,10 +86,10 @@ def test_what_this_machine_lacks_is_not_checked(tmp_path, code):
     assert outcome.not_checked and not (outcome.problem or outcome.imported)
 
 
-def test_the_modules_of_a_package_that_imports_nothing_are_imported(tmp_path):
+def test_a_package_that_imports_nothing_needs_one_module_that_imports(tmp_path):
     files = {"sample/__init__.py": "", "sample/ops.py": "import einops", "sample/__main__.py": "1 / 0"}
     assert try_import(tmp_path, files).missing_package == "einops"
-    assert try_import(tmp_path, {"sample/ops.py": ""}).imported == ("sample", "sample.ops")
+    assert try_import(tmp_path, {"sample/plain.py": ""}).imported == ("sample",)
 
 
 def test_a_stray_package_is_not_imported(tmp_path):

@@ -17,6 +17,7 @@ def guards(code):
         "{ | # if defined(__CUDA_ARCH__) && \\\n (__CUDA_ARCH__ >= 700) | f(x); | #else | assert(false); | #endif",
         '{ | #if __CUDA_ARCH__ < 800 | printf("no"); __trap(); | #else | return g(x); | #endif',
         "{ | #if __CUDA_ARCH__ >= 750 | int i = threadIdx.x; | if (i < n) { out[i] = 1; } | #endif",
+        "{ | #if __CUDA_ARCH__ >= 600 | atomicAdd(out, v); | #endif",
     ],
 )
 def test_a_guard_with_nothing_in_its_place_is_found(code):
@@ -34,6 +35,10 @@ def test_a_guard_with_nothing_in_its_place_is_found(code):
         "#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 600 | assert(false); | #else | r = 1; | #endif",
         "#if __CUDA_ARCH__ >= 800 || defined(__HIP_DEVICE_COMPILE__) | r = 1; | #endif",
         "#ifndef USE_ROCM | #if __CUDA_ARCH__ >= 800 | r = 1; | #endif | #endif",
+        "#ifdef __CUDA_ARCH__ | y = __expf(x); | #endif | #ifndef __CUDA_ARCH__ | y = expf(x); | #endif",
+        "#if __CUDA_ARCH__ >= 800 | return true; | #else | return false; | #endif",
+        "#if __CUDA_ARCH__ >= 800 | return 1; | #else | return 0; | #endif",
+        "#if __CUDA_ARCH__ >= 900 | if (threadIdx.x == 0) cudaTriggerProgrammaticLaunchCompletion(); | #endif",
         "#if 0 | r = 1; | #endif | #endif",
     ],
 )

@@ -113,8 +113,8 @@ def test_a_guessed_target_stops_the_build(mirror, flags):
 def test_a_computation_that_only_nvidias_gpus_get_is_refused(mirror):
     helper = "/* two\nlines */ __device__ float f(float x) {\n#if __CUDA_ARCH__ >= 800\nx *= 2;\n#endif\nreturn x; }"
     files = extension(files={"src/scale.cu": kernel("x[0] = f(x[1]);", '#include "f.cuh"'), "src/f.cuh": helper})
-    assert "nothing takes its place: src/f.cuh:3." in build(mirror, files, code=1)
-    build(mirror, files, empty_kernels=["src/f.cuh"])
+    assert "is left out: f at src/f.cuh:3." in build(mirror, files, code=1)
+    build(mirror, files, empty_kernels=["f"])
 
 
 def test_cmake_finds_rocm_and_torch(mirror):

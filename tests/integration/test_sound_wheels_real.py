@@ -45,7 +45,9 @@ def test_a_wheel_is_mended_until_it_imports_with_no_torch_before_it(mirror):
 
 
 def test_an_empty_kernel_and_a_package_of_nvidias_are_refused_by_name(mirror):
-    said = build(mirror, extension(REQUIRES, {"src/scale.cu": ONLY_FOR_NVIDIA}), code=1)
+    assert "for_ampere at src/scale.cu:5" in build(mirror, extension(files={"src/scale.cu": ONLY_FOR_NVIDIA}), code=1)
+    behind_a_macro = ONLY_FOR_NVIDIA.replace("__CUDA_ARCH__", "THEIR_OWN_ARCH")  # which only the machine code shows
+    said = build(mirror, extension(REQUIRES, {"src/scale.cu": behind_a_macro}), code=1)
     assert "has kernels that do nothing on gfx942: for_ampere. " in said
     assert "requires NVIDIA's nvidia-ml-py. " in said
 

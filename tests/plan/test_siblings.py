@@ -147,6 +147,7 @@ def test_a_reused_wheel_is_imported_again_beside_a_changed_sibling(world, call):
     for name, code, requires in (("base", "old = 1", []), ("top", "from base import old", ["base"])):
         world.configure(f"projects.{name}", distribution=name, origin=write_project(world.root / name, code, requires))
     call("build", "--project", "top")
+    assert call("build", "--project", "top").count("the wheel is reused") == 2
     write_project(world.root / "base", "new = 1")
     said = call("build", "--project", "top", code=1)
-    assert "the wheel is reused" in said and "cannot import name 'old'" in said
+    assert "no longer imports beside its siblings" in said and "cannot import name 'old'" in said

@@ -176,6 +176,20 @@ def test_a_sibling_is_one_that_the_wheel_has_passed_with(desk, site, add):
     assert named_in(site, "all") == {"ourlib-1.0", "torchsort-2.0"}
 
 
+def test_a_shared_sibling_suits_all_that_need_it(desk, site, add):
+    first = add("torchsort")
+    for name in ("alpha", "beta"):
+        add(name, requires=["torchsort"], record={"beside": (first.name,)})
+    desk.dev("publish")
+    second = add("torchsort", "2.0")
+    add("beta", "2.0", requires=["torchsort"], record={"beside": (second.name,)})
+    desk.dev("publish")
+    assert named_in(site, "all") == {"alpha-1.0", "beta-1.0", "torchsort-1.0"}
+    add("gamma", requires=["torchsort>=2"])
+    desk.dev("publish")
+    assert named_in(site, "all") == {"alpha-1.0", "beta-2.0", "gamma-1.0", "torchsort-2.0"}, "none passed together"
+
+
 def test_a_sibling_behind_an_extra_is_ours(desk, site, add):
     add("alpha"), add("beta", requires=["alpha; extra == 'fast'"]), add("ourlib", requires=["beta[Fast]"])
     desk.dev("publish")
@@ -191,7 +205,9 @@ def test_wheels_that_rule_out_each_others_requirements_are_never_in_one_line(des
     desk.dev("publish")
     add("beta", "1.2", requires=["cxxfilt>=2"])
     desk.dev("publish")
-    assert named_in(site, "all") == {"alpha-1.0", "beta-1.1"}
+    add("alpha", "1.1", requires=["cxxfilt<2"])
+    desk.dev("publish")
+    assert named_in(site, "all") == {"alpha-1.1", "beta-1.1"}
 
 
 @pytest.mark.slow

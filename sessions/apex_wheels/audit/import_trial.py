@@ -52,10 +52,11 @@ class Trial:
         compiled = self._compiled_modules()
         first = list(self.named) or self._top_level_modules(compiled)
         parts = [module for package in first for module in self._left_to_the_user(package)]
-        after_torch = [module for module in (*compiled, *parts) if module not in first]
+        after_torch = [module for module in compiled if module not in first]
         request, answer = self.site.with_name("request.json"), self.site.with_name("answer.json")
         search = [str(folder) for folder in (self.site, *folders)]
-        request.write_text(json.dumps({"folders": search, "first": first, "after_torch": after_torch}), "utf-8")
+        modules = {"first": first, "after_torch": after_torch, "one_of": parts}
+        request.write_text(json.dumps({"folders": search, **modules}), "utf-8")
         command: process.Command = [self.python, "-I", "-S", "-B", "-Xutf8", _SCRIPT, request, answer]
         result = process.run(command, cwd=self.site.parent, env=self.env, log=self.log, timeout=_SECONDS, check=False)
         facts: dict[str, Any] = json.loads(answer.read_bytes()) if answer.exists() else {"module": "the wheel"}
@@ -86,7 +87,7 @@ class Trial:
         return same_name or list(filter(has_python, names)) or names
 
     def _left_to_the_user(self, package: str) -> list[str]:
-        """The public modules of a package that imports nothing by itself. Importing only that would prove nothing."""
+        """The public modules of a package that imports nothing by itself. Some may be optional, but not all."""
         start = self.site / package.replace(".", "/") / "__init__.py"
         if self.report.jit_ops or not start.is_file() or b"import " in start.read_bytes():
             return []

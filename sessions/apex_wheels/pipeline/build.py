@@ -68,7 +68,10 @@ def _reason_to_build(job: Job, previous: Result) -> str | None:
     if reason or previous.manifest is None:
         return reason
     try:
-        return reuse.reason_on_this_machine(job, set_up(job), previous.manifest)
+        tools = set_up(job)
+        return reuse.reason_on_this_machine(job, tools, previous.manifest) or reuse.reason_in_siblings(
+            job, tools, previous
+        )
     except (ApexWheelsError, OSError):  # the stage that meets this again puts it on record
         return "its environment is no longer as it was"
 
@@ -79,8 +82,4 @@ def _reuse(job: Job, previous: Manifest, wheel: Path) -> Manifest:
     current, journal = fresh_manifest(job), Journal(job, previous)
     journal.note(started=current.started, sources=current.sources, lock=lock_for_wheel(job, wheel))
     offer_database(job, moved=previous.sources[job.project.name].repo != job.source.repo)
-    if job.lock.sources_of(job.cell).needs.get(job.project.name):  # A sibling may have lost what it imports.
-        from apex_wheels.pipeline.audit import audit
-
-        audit(journal, set_up(job))
     return journal.manifest

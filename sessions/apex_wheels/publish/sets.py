@@ -4,6 +4,7 @@ The requirements files, the front page, `install` and `prune` all choose here.
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -162,9 +163,14 @@ class Stock:
         return shelves.get(_torch_of(offer), {}) | {offer.entry.project: [offer]}
 
     def _fit(self, shelf: Shelf, projects: Collection[str]) -> list[Offer] | None:
-        """Gives up wheels, the newest first, until every requirement among the rest is met."""
+        """Wheels that have passed together if there are such, and else any whose versions fit each other."""
+        return self._narrow(shelf, projects, proven_among=shelf) or self._narrow(shelf, projects, proven_among={})
+
+    def _narrow(self, shelf: Shelf, projects: Collection[str], proven_among: Shelf) -> list[Offer] | None:
+        """Gives up wheels, the newest first, until nothing speaks against the best of the rest."""
         while all(shelf.get(name) for name in projects):
             names, unfit = self._walk(shelf, projects)
+            unfit = unfit or _unproven(shelf, names, proven_among) or _clashing(shelf, names)
             if unfit is None:
                 return [shelf[name][0] for name in names]
             shelf = shelf | {unfit: shelf[unfit][1:]}
@@ -174,23 +180,34 @@ class Stock:
         """The projects that these lead to, and the first one whose best wheel will not do."""
         pending = [(name, frozenset[str]()) for name in projects]
         for name, extras in pending:
-            wheel = shelf[name][0]
-            for need in self.needs(wheel, extras):
+            for need in self.needs(shelf[name][0], extras):
                 fitting = _fitting(shelf, need)
                 if not fitting:
                     return [], name
-                # A newer sibling that the wheel has not passed with may well break it.
-                proven = [offer for offer in fitting if offer.entry.name in wheel.origin.beside]
-                if (proven or fitting)[0] is not shelf[need.name][0]:
+                if fitting[0] is not shelf[need.name][0]:
                     return [], need.name
                 if (need.name, frozenset(need.extras)) not in pending:
                     pending.append((need.name, frozenset(need.extras)))
-        names = list(dict.fromkeys(name for name, _ in pending))
-        clash = _clash_among(shelf[name][0] for name in names)
-        if clash is None:
-            return names, None
-        replaceable = [name for name in (clash.one, clash.other) if len(shelf[name]) > 1] or [clash.one]
-        return [], max(replaceable, key=lambda name: str(shelf[name][0].entry.uploaded))
+        return list(dict.fromkeys(name for name, _ in pending)), None
+
+
+def _unproven(shelf: Shelf, names: Sequence[str], whole_shelf: Shelf) -> str | None:
+    """The project to go back in, where one wheel has passed with other wheels of a sibling than the best one."""
+    for name, sibling in itertools.permutations(names, 2):
+        beside = shelf[name][0].origin.beside
+        proven = [offer for offer in whole_shelf.get(sibling, ()) if offer.entry.name in beside] if beside else []
+        if proven and shelf[sibling][0] not in proven:
+            return sibling if any(offer in shelf[sibling] for offer in proven) else name
+    return None
+
+
+def _clashing(shelf: Shelf, names: Sequence[str]) -> str | None:
+    """The project to go back in, where two wheels rule out each other's requirements."""
+    clash = _clash_among(shelf[name][0] for name in names)
+    if clash is None:
+        return None
+    has_a_way_out = any(not _clash_among([older, shelf[clash.other][0]]) for older in shelf[clash.one])
+    return clash.one if has_a_way_out else clash.other
 
 
 def compromise(wheels: Sequence[Offer], newest: Sequence[Offer]) -> str:

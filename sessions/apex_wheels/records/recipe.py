@@ -65,7 +65,7 @@ class Recipe(Model):
     ready_made_libraries: tuple[str, ...] = ()  # may be in the wheel though the build did not link them
     host_libraries: tuple[str, ...] = ()  # what the wheel may need of the user's machine
     required_libraries: tuple[str, ...] = ()  # each must match a library that the wheel links to
-    empty_kernels: tuple[str, ...] = ()  # kernels, or source files, that may do nothing on the targets
+    empty_kernels: tuple[str, ...] = ()  # kernels and GPU functions that may do nothing
     partial_targets: bool = False  # some kernels are for only some of the targets, on purpose
     tests: tuple[TreePath, ...] = ()  # paths of the tree that travel with the wheel to the runner
     smoke: SmokeSpec = SmokeSpec()

@@ -33,6 +33,14 @@ from apex import optimizers  # noqa: E402
 KINDS = {"FusedAdam": {}, "FusedSGD": {"momentum": 0.9}, "FusedAdagrad": {}, "FusedLAMB": {}, "FusedNovoGrad": {}}
 
 PROGRAMS = {}
+CASTING_NORM = """
+import torch
+from torch.nn import functional
+
+class FusedLayerNorm(torch.nn.Module):
+    def forward(self, input):
+        return functional.layer_norm(input.float() if torch.is_autocast_enabled() else input, [8])
+"""
 
 
 def program(function):
@@ -225,13 +233,13 @@ def adam_masters():
 
 @program
 def adam_masters__the_model_loads_last():
-    for optimizer_loads in (False, True):
+    for trains, optimizer_loads in ((False, False), (True, False), (True, True)):
         ours = twins(random(8, dtype=torch.float16))[0]
         optimizer = adams(ours, ours, capturable=True, master_weights=True)[0]
+        train([(optimizer, ours)], 3 * trains)
         if optimizer_loads:
-            train([(optimizer, ours)])
             optimizer.load_state_dict(reloaded(optimizer))
-        ours[0].data.fill_(50)
+        ours[0].detach().fill_(50)  # as load_state_dict does it
         train([(optimizer, ours)], 1)
         same(ours, [torch.full((8,), 49.5, device=DEVICE)], 0.01)
 
@@ -551,6 +559,9 @@ def usual__a_compiled_step():
         compiled = SimpleNamespace(step=torch.compile(fused(kind, ours).step, backend="eager"))
         train([(compiled, ours), (fused(kind, theirs), theirs)])
         same(ours, theirs)
+    ours = twins(random(5))[0]
+    with_masters = adams(ours, ours, capturable=True, master_weights=True)[0]
+    train([(SimpleNamespace(step=torch.compile(with_masters.step, backend="eager")), ours)])
 
 
 @program
@@ -569,19 +580,12 @@ def usual__a_lazy_layer():
 def usual__a_source_that_casts_for_itself():
     from _apex_runtime.mends import norm_autocast
 
-    class FusedLayerNorm:
-        weight = random(8, dtype=torch.float16)
-
-        def forward(self, input):
-            return input
-
-    norm_autocast.install(SimpleNamespace(FusedLayerNorm=FusedLayerNorm))
-    torch.set_autocast_enabled(True)
-    try:
-        inputs = SimpleNamespace(is_cuda=True, dtype=torch.float32)
-        assert FusedLayerNorm().forward(inputs) is inputs
-    finally:
-        torch.set_autocast_enabled(False)
+    path = Path(__file__).with_name("casting_norm.py")
+    path.write_text(CASTING_NORM)
+    importlib.invalidate_caches()
+    module = importlib.import_module(path.stem)
+    norm_autocast.install(module)
+    assert torch.jit.script(module.FusedLayerNorm())(random(3, 8)).shape == (3, 8)
 
 
 @program

@@ -33,16 +33,21 @@ def main(request_path: str, answer_path: str) -> None:
     def answer(**facts: object) -> None:
         Path(answer_path).write_text(json.dumps(facts), encoding="utf-8")
 
-    for number, module in enumerate([*request["first"], *request["after_torch"]]):
+    def imports(module: str) -> bool:
         answer(module=module)  # in case the process dies
         try:
-            if number == len(request["first"]):
-                importlib.import_module("torch")
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             answer(module=module, **describe(error))
-            return
+            return False
+        return True
+
+    torch = ["torch"] if request["after_torch"] else []
+    if not all(map(imports, [*request["first"], *torch, *request["after_torch"]])):
+        return
+    if request["one_of"] and not any(map(imports, request["one_of"])):
+        return
     answer(finished=True, flushes_subnormals=sys.float_info.min / 2 == 0)
 
 

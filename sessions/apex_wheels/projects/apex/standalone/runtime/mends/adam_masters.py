@@ -1,7 +1,7 @@
 """FusedAdam's master weights follow the weights that a model has loaded.
 
 Upstream copies them when the optimizer is made and never saves them, so its next step would overwrite a checkpoint.
-The model may load before or after the optimizer. Check: "adam: *, master_weights, *resumed*".
+The model may load at any time. Check: "adam: *, master_weights, *resumed*".
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from . import Function, around, mends, replace
 
-_AGREED = "_mends_masters_agreed"  # An optimizer has this attribute from its first step until it loads a state.
+_SEEN = "_mends_versions"  # An optimizer's attribute: how often each parameter had been written to at its last step.
 
 
 @mends("apex.optimizers.fused_adam")
@@ -23,22 +23,26 @@ def install(module: Any) -> None:
 def _load(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
     result = upstream(optimizer, *arguments, **options)
     _follow_the_model(optimizer)  # A captured graph takes the next step without calling step().
-    vars(optimizer).pop(_AGREED, None)
+    vars(optimizer).pop(_SEEN, None)
     return result
 
 
 def _step(upstream: Function) -> Function:
     def step(optimizer: Any, *arguments: Any, **options: Any) -> Any:
-        if not hasattr(optimizer, _AGREED):
-            torch.compiler.disable(_agree)(optimizer)  # torch.compile cannot set an optimizer's attribute.
+        if getattr(optimizer, "master_weights", False):
+            is_traced = torch.compiler.is_dynamo_compiling()  # torch.compile cannot set an optimizer's attribute.
+            (torch.compiler.disable(_follow_changes) if is_traced else _follow_changes)(optimizer)
         return upstream(optimizer, *arguments, **options)
 
     return step
 
 
-def _agree(optimizer: Any) -> None:
-    _follow_the_model(optimizer)
-    setattr(optimizer, _AGREED, True)
+def _follow_changes(optimizer: Any) -> None:
+    """torch counts each write to a parameter, but not those of apex's kernel."""
+    versions = [parameter._version for group in optimizer.param_groups for parameter in group["params"]]
+    if versions != getattr(optimizer, _SEEN, None):
+        _follow_the_model(optimizer)
+        setattr(optimizer, _SEEN, versions)
 
 
 def _follow_the_model(optimizer: Any) -> None:
