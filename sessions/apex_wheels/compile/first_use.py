@@ -22,7 +22,7 @@ from apex_wheels.system.workspace import fingerprint, write_atomic
 _DECIDING_INPUTS = ("targets", "torch", "torch headers", "python", "device compiler", "host compiler")
 # An op does not read another op's sources and libraries, nor the wheel's metadata.
 _NOT_SHARED_BY_OPS = re.compile(r".*\.(cu|cpp|hip|c|so)|.*\.dist-info/.*")
-_QUICKLY = ("-O0", "-g0")  # The library is thrown away, and these halve the time of a file that includes torch.
+_QUICKLY = ("-O0", "-g0")  # The library is thrown away, so optimizing it would only cost time.
 _FIRST_ERROR = re.compile(r"^\S.*?:\d+(:\d+)?: (fatal )?error: .*", re.MULTILINE)
 
 

@@ -69,9 +69,8 @@ def _reason_to_build(job: Job, previous: Result) -> str | None:
         return reason
     try:
         tools = set_up(job)
-        return reuse.reason_on_this_machine(job, tools, previous.manifest) or reuse.reason_in_siblings(
-            job, tools, previous
-        )
+        reason = reuse.reason_on_this_machine(job, tools, previous.manifest)
+        return reason or reuse.reason_in_siblings(job, tools, previous)
     except (ApexWheelsError, OSError):  # the stage that meets this again puts it on record
         return "its environment is no longer as it was"
 
