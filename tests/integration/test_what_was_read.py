@@ -102,7 +102,7 @@ import subprocess
 os.symlink("{away}/current", "linked")
 said = open("{away}/setting").read() + subprocess.check_output(["cat", "{away}/by-a-child"], text=True)
 open("csrc/said.h", "w").write(f'const char* said() {{{{ return "{{said}}"; }}}}')
-open("apex/version.py", "w").write(os.environ["BUILD_VERSION"])
+open("apex/version.py", "w").write(repr(os.environ["BUILD_VERSION"]))
 """
     options = f'include_dirs=["{away}/first", "linked"], extra_link_args=["-L{away}", "-upart", "-lpart"]'
     setup = SETUP_PY.replace("# more", more).replace("=flags)", f"=flags, {options})")
@@ -132,7 +132,7 @@ open("apex/version.py", "w").write(os.environ["BUILD_VERSION"])
     rebuilt(away / "by-a-child", b"edited twice")
 
     with zipfile.ZipFile(world.wheel()) as wheel:
-        assert wheel.read("apex/version.py").decode() == world.manifest()["wheel"]["version"]
+        assert wheel.read("apex/version.py").decode() == repr(world.manifest()["wheel"]["version"])
     assert str(away) not in json.dumps(world.manifest())
 
 
