@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from apex_wheels.plan.config import load_config
-from apex_wheels.plan.packages import parse_requirement
+from apex_wheels.system.versions import parse_requirement
 from tests.support.world import World, git
 from tests.support.world_index import Index
 from tools.mirror.history import ARCHIVE, LIVE, TORCH_NEEDS

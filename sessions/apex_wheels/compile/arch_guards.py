@@ -13,10 +13,10 @@ from apex_wheels.compile.standalone import traces
 from apex_wheels.compile.standalone.kernel_search import without_comments
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.findings import listing
+from apex_wheels.system.preprocessor import DIRECTIVE, with_python_logic
 
 _ARCH = "__CUDA_ARCH__"
 _AN_NVIDIA_GPU = 900
-_DIRECTIVE = re.compile(r"\s*#\s*(ifdef|ifndef|if|elif|else|endif)\b(.*)")
 _FOR_AMD = re.compile(r"HIP|ROCM|AMD")
 _ARITHMETIC = re.compile(r"([\d\s()]|[<>=!]=|<(?!<)|[>!]|&&|\|\|)+")
 # Statements that only give up: a failed assertion, a trap, a message, or a result of zero.
@@ -102,7 +102,7 @@ def _conditionals(text: str) -> Iterator[list[_Branch]]:
     for number, line in lines:
         while line.endswith("\\"):
             line = line[:-1] + next(lines, (0, ""))[1]
-        directive = _DIRECTIVE.match(line)
+        directive = DIRECTIVE.match(line)
         if not directive:
             for branches in opened if not line.lstrip().startswith("#") else ():
                 branches[-1].code += f"{line}\n"
@@ -127,9 +127,8 @@ def _taken(branches: Sequence[_Branch], arch: int | None) -> str | None:
         condition = condition.replace(_ARCH, str(arch or 0))
         if not _ARITHMETIC.fullmatch(condition):
             return None
-        in_python = re.sub("!(?!=)", " not ", condition).replace("&&", " and ").replace("||", " or ")
         try:
-            if eval(in_python.strip()):  # It holds only numbers, comparisons and logic.
+            if eval(with_python_logic(condition)):  # It holds only numbers, comparisons and logic.
                 return branch.code
         except (SyntaxError, TypeError):
             return None

@@ -9,12 +9,13 @@ from packaging.utils import canonicalize_name
 
 from apex_wheels.plan.general_packages import COPIED_BY_AMD, EXCLUDED, PINS, REQUIREMENTS, pin_all
 from apex_wheels.plan.job import Job
-from apex_wheels.plan.packages import TorchIndex, applying, only_from_torch_index, parse_requirement, requirements_in
+from apex_wheels.plan.packages import TorchIndex, applying, only_from_torch_index, requirements_in
 from apex_wheels.plan.torch_sources.installing import pins_for, with_new_pins
 from apex_wheels.records.lock import Lock
 from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import UpstreamError
 from apex_wheels.system.uv import UvPip
+from apex_wheels.system.versions import parse_requirement
 
 logger = logging.getLogger(__name__)
 

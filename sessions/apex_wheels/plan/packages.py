@@ -17,7 +17,7 @@ from apex_wheels.records.settings import NIGHTLY
 from apex_wheels.system.errors import NotReady
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.simple_index import BadFile, IndexFile, SimpleIndex
-from apex_wheels.system.versions import major_minor, torch_age
+from apex_wheels.system.versions import major_minor, parse_requirement, torch_age
 
 _FROM_TORCH_INDEX = re.compile(r"torch|(pytorch-)?triton(-rocm)?|rocm|rocm-.*|amd-torch.*")
 # Their makers publish these on the default index too, which serves if a torch index has no version of them at all.
@@ -152,11 +152,6 @@ class TorchIndex(SimpleIndex):
             return [parse_requirement(line) for line in applying(listed, python, extra)]
 
         return self._known(("requirements", name, file.version, python, extra), select)
-
-
-@functools.cache
-def parse_requirement(line: str) -> Requirement:
-    return Requirement(line)
 
 
 def requirements_in(metadata: bytes, origin: str) -> list[Requirement]:

@@ -8,12 +8,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from apex_wheels.plan.metadata import ProjectFiles
-from apex_wheels.plan.packages import PINNED_BY_TORCH, applying, parse_requirement
+from apex_wheels.plan.packages import PINNED_BY_TORCH, applying
 from apex_wheels.plan.runtime_requirements import RuntimeRequirements, runtime_requirements, valid_requirements
 from apex_wheels.projects import project_named
 from apex_wheels.records.lock import Patch
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import UsageError
+from apex_wheels.system.versions import parse_requirement
 
 _OF_THE_CELL = ("torch", *PINNED_BY_TORCH)
 _CHANGES_METADATA = re.compile(rb"(?m)^\+\+\+ .*/(setup\.py|setup\.cfg|pyproject\.toml|[^/\n]*\.txt)\s")

@@ -13,7 +13,7 @@ from pathlib import Path
 from apex_wheels.plan.commits import SourceChoice
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.matrix import exclusion
-from apex_wheels.plan.packages import applying, parse_requirement
+from apex_wheels.plan.packages import applying
 from apex_wheels.plan.project_needs import BackendAnswer, ProjectNeeds
 from apex_wheels.plan.run_sources import RunSources
 from apex_wheels.plan.this_tool import this_tool
@@ -28,6 +28,7 @@ from apex_wheels.system.clashes import find_clash
 from apex_wheels.system.errors import ApexWheelsError, NotReady, UpstreamError, UsageError
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.model import read_toml
+from apex_wheels.system.versions import parse_requirement
 from apex_wheels.system.workspace import Workspace, fingerprint
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,12 @@ from packaging.utils import canonicalize_name
 
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.metadata import ProjectFiles
-from apex_wheels.plan.packages import applying, parse_requirement
+from apex_wheels.plan.packages import applying
 from apex_wheels.plan.runtime_requirements import runtime_requirements
 from apex_wheels.projects import PROJECTS, project_named
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import ApexWheelsError
+from apex_wheels.system.versions import parse_requirement
 
 
 def names_asked_for(project: str, config: Config, files: ProjectFiles, answered: Sequence[str]) -> set[str]:

@@ -17,10 +17,9 @@ from apex_wheels.publish.file_names import parse_version
 from apex_wheels.publish.index import index_url
 from apex_wheels.publish.lines import InstallLines, Offer
 from apex_wheels.system.clashes import Clash, find_clash
-from apex_wheels.system.versions import torch_age
+from apex_wheels.system.versions import parse_requirement, torch_age
 
 Shelf = dict[str, list[Offer]]  # the wheels for one Python and one torch: by project, the best first
-_parse_requirement = functools.cache(Requirement)
 
 
 def _has_addresses(offer: Offer) -> bool:
@@ -146,12 +145,12 @@ class Stock:
         """Its requirements that only wheels of ours may meet."""
         origin = offer.origin
         of_extras = [line for extra in extras for line in origin.extras.get(canonicalize_name(extra), ())]
-        requirements = map(_parse_requirement, [*origin.requires, *of_extras])
+        requirements = map(parse_requirement, [*origin.requires, *of_extras])
         needs = [each for each in requirements if each.name in self._ours or each.name in origin.siblings]
         names_own_torch = any(not (file.is_upstream or file.copy_key) for file in origin.torch.files or ())
         first_release = origin.torch.files is None and _torch_of(offer) in self._own_torches
         if offer.entry.project != "torch" and (names_own_torch or first_release):
-            needs.append(_parse_requirement("torch"))
+            needs.append(parse_requirement("torch"))
         return needs
 
     @functools.cached_property

@@ -28,7 +28,7 @@ def requirements_by_extra(manifest: Manifest, metadata: bytes) -> dict[str, tupl
     always = requirements_of(manifest, metadata)
     added = {}
     markers = " ".join(parse_email(metadata)[0].get("requires_dist", []))
-    for extra in map(canonicalize_name, _EXTRA.findall(markers)):
+    for extra in dict.fromkeys(map(canonicalize_name, _EXTRA.findall(markers))):
         added[str(extra)] = tuple(line for line in requirements_of(manifest, metadata, [extra]) if line not in always)
     return added
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from apex_wheels.system.preprocessor import DIRECTIVE, with_python_logic
+
 _LIBRARIES = "cuda|cublas|cudnn|curand|cusparse|cusolver|cufft|nvrtc|nvtx"
 _CUDA_NAME = re.compile(
     rf"\b(?:(?:{_LIBRARIES})[A-Z]\w*"
@@ -16,7 +18,6 @@ _NOT_CODE = re.compile(
     r'^[ \t]*#[ \t]*include[ \t]*"[^"\n]*"|//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL | re.MULTILINE
 )
 _CONTINUED_IF = re.compile(r"^[ \t]*#[ \t]*(?:if|elif)\b(?:.*\\\n)+.*", re.MULTILINE)
-_DIRECTIVE = re.compile(r"\s*#\s*(ifdef|ifndef|if|elif|else|endif)\b(.*)")
 _DEFINED_FOR_ROCM = {
     **dict.fromkeys(("USE_ROCM", "__HIP_PLATFORM_AMD__", "HIP_VERSION", "ROCM_VERSION", "__HIPCC__", "__HIP__"), True),
     **dict.fromkeys(("__NVCC__", "__CUDA_ARCH__", "CUDART_VERSION", "__HIP_PLATFORM_NVIDIA__", "_WIN32"), False),
@@ -59,7 +60,7 @@ def _live_lines(code: str) -> Iterator[tuple[int, str]]:
     """Lines outside the `#if` branches that ROCm certainly skips."""
     branches: list[list[Truth]] = []  # for each open #if, the conditions of its branches so far
     for number, line in enumerate(code.split("\n"), 1):
-        directive = _DIRECTIVE.match(line)
+        directive = DIRECTIVE.match(line)
         if not directive:
             if all(seen[-1] is not False and True not in seen[:-1] for seen in branches):
                 yield number, line
@@ -75,9 +76,9 @@ def _live_lines(code: str) -> Iterator[tuple[int, str]]:
 
 
 def _evaluate(condition: str) -> Truth:
-    python = re.sub(r"\bdefined\b", "", condition).replace("&&", " and ").replace("||", " or ")
+    python = with_python_logic(re.sub(r"\bdefined\b", "", condition))
     try:
-        return _truth(ast.parse(re.sub(r"!(?!=)", " not ", python).strip(), mode="eval").body)
+        return _truth(ast.parse(python, mode="eval").body)
     except (SyntaxError, ValueError):
         return None
 

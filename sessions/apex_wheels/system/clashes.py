@@ -1,6 +1,5 @@
 """Two projects that cannot be installed together, because no version of a package suits both."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-_parse = functools.cache(Requirement)
+from apex_wheels.system.versions import parse_requirement
 
 
 class Clash(NamedTuple):
@@ -25,7 +24,7 @@ def find_clash(requirements: Mapping[str, Iterable[str]]) -> Clash | None:
     """`requirements` are lines without markers, by project."""
     earlier: dict[str, list[tuple[str, Requirement]]] = defaultdict(list)
     for project, lines in requirements.items():
-        for requirement in (each for each in map(_parse, lines) if each.specifier):
+        for requirement in (each for each in map(parse_requirement, lines) if each.specifier):
             rivals = earlier[canonicalize_name(requirement.name)]
             for rival, theirs in rivals:
                 if rival != project and (theirs.specifier & requirement.specifier).is_unsatisfiable():

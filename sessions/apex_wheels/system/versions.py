@@ -1,7 +1,9 @@
 """Reading versions: any version, and the ROCm that a torch's version names."""
 
+import functools
 import re
 
+from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from apex_wheels.system.errors import StageFailed
@@ -37,3 +39,8 @@ def rocm_of(torch: Version) -> Version | None:
 def torch_age(torch: Version) -> tuple[Version, Version, Version]:
     """A sort key. PEP 440 alone would put `+rocm7.15` above `+rocm10.1`."""
     return Version(torch.public), rocm_of(torch) or Version("0"), torch
+
+
+@functools.cache
+def parse_requirement(line: str) -> Requirement:
+    return Requirement(line)

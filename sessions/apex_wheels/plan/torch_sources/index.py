@@ -14,7 +14,7 @@ from packaging.version import Version
 from apex_wheels.plan import general_packages, packages
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.general_packages import COPIED_BY_AMD, EXCLUDED, REQUIREMENTS
-from apex_wheels.plan.packages import Lacking, TorchIndex, applying, best_file, parse_requirement
+from apex_wheels.plan.packages import Lacking, TorchIndex, applying, best_file
 from apex_wheels.plan.torch_sources.base import Contents, LockRequest, ReadyMade
 from apex_wheels.plan.torch_sources.choice import Demand, IndexChoice, choose
 from apex_wheels.plan.torch_sources.first_hashes import FirstHashes
@@ -28,7 +28,7 @@ from apex_wheels.system.errors import NotReady, StageFailed, UpstreamError, Usag
 from apex_wheels.system.interpreters import Interpreter
 from apex_wheels.system.redaction import redact
 from apex_wheels.system.uv import UvPip
-from apex_wheels.system.versions import major_minor, parse_version, rocm_of
+from apex_wheels.system.versions import major_minor, parse_requirement, parse_version, rocm_of
 from apex_wheels.system.workspace import fingerprint
 from apex_wheels.toolchains.rocm import pip_sdk_root
 

@@ -21,7 +21,6 @@ from apex_wheels.plan.packages import (
     applying,
     best_file,
     only_from_torch_index,
-    parse_requirement,
     requirements_in,
 )
 from apex_wheels.plan.torch_sources.first_hashes import FirstHashes
@@ -32,6 +31,7 @@ from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import NotReady, StageFailed
 from apex_wheels.system.simple_index import IndexFile
 from apex_wheels.system.uv import UvPip
+from apex_wheels.system.versions import parse_requirement
 
 
 def pins_for(packages: Packages, python: str) -> dict[str, tuple[Requirement, list[str]]]:
