@@ -17,13 +17,12 @@ from apex_wheels.system.workspace import fingerprint
 logger = logging.getLogger(__name__)
 
 
-def build_environment(job: Job, log: Path | None = None) -> Interpreter:
+def build_environment(job: Job, base: Interpreter, log: Path | None = None) -> Interpreter:
     """The build tools, and the job's torch unless that is what it builds.
 
     torch lies in an environment of its own behind them, so that projects with different tools share one copy.
     """
     torch, cache = job.torch, job.workspace.cache
-    base = torch.find_python(job.cell.python)
     contents = torch.environment_key(base, job.tools)
     if contents is None:
         return _with_locked_torch(job, base)

@@ -18,13 +18,13 @@ from apex_wheels.system.interpreters import Interpreter
 
 def set_up(job: Job, log: Path | None = None, *, as_a_user: bool = False) -> Tools:
     """`as_a_user` takes the machine's own host compiler, since a user has no other."""
-    job.torch.find_python(job.cell.python)  # Without it, nothing is worth downloading.
+    base = job.torch.find_python(job.cell.python)  # Without it, nothing is worth downloading.
     with ThreadPoolExecutor(1) as pool:  # On a new night, both torch and the SDK are downloads of gigabytes.
-        environment = pool.submit(build_environment, job, log)
+        environment = pool.submit(lambda: _able_to_build(build_environment(job, base, log)))
         downloaded = job.torch.sdk_home(job.config, job.workspace.cache, log)
-        home = (downloaded or job.toolchain.installed_home(_able_to_build(environment.result()), log)).resolve()
+        home = (downloaded or job.toolchain.installed_home(environment.result(), log)).resolve()
         pinned = None if as_a_user else pinned_folder(job, home)
-    python = _able_to_build(environment.result())
+    python = environment.result()
     torch = python.torch
     sdk = job.toolchain.examine(home, python, job.packages.rocm, log)
     host = host_compiler(pinned, log)

@@ -94,7 +94,8 @@ def _convert(job: Job, tree: Path, log: Path) -> tuple[HipifyReport, str]:
     if job.recipe.hipify == "script":
         return hipify_by_script(tree, job.recipe.hipify_script, log), job.recipe.hipify_script
     job = on_its_torch(job)
-    return hipify(job, tree, build_environment(job, log), log), str(job.torch.version)
+    python = build_environment(job, job.torch.find_python(job.cell.python), log)
+    return hipify(job, tree, python, log), str(job.torch.version)
 
 
 def _covers(current: TreeState, wanted: TreeState) -> bool:

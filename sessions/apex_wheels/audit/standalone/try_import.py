@@ -1,5 +1,6 @@
 """Import a wheel's modules as a user would, and write down the first that fails: REQUEST_JSON ANSWER_JSON."""
 
+import gc
 import importlib
 import json
 import os
@@ -52,6 +53,7 @@ def main(request_path: str, answer_path: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # Importing torch makes many objects that all stay in use.
     main(*sys.argv[1:])
     sys.stderr.flush()
     os._exit(0)  # tearing torch down takes half a second

@@ -8,9 +8,8 @@ its compiler touched, appended to its bytes, and the account is checked when the
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from . import system, traces
 
@@ -18,8 +17,7 @@ _MARK = b"\0seen by the compiler\0"  # JSON holds no zero byte
 _MOST_TRIES = 8
 
 
-@dataclass(frozen=True)
-class Compilation:
+class Compilation(NamedTuple):  # Importing dataclasses would add a fifth to the start of each launcher.
     """What the launcher tells miss.py. It passes the cache unseen, in the variable APEX_WHEELS_STEP."""
 
     role: str
@@ -34,11 +32,10 @@ class Compilation:
     may_wait: bool = True  # for another compiler that is doing the same work
 
     def as_json(self) -> str:
-        return json.dumps(vars(self))
+        return json.dumps(self._asdict())
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     code: int
     peak_kib: int
     events: list[str]  # the words that the cache and the launcher wrote to the file in APEX_WHEELS_EVENTS

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -110,7 +109,7 @@ def _compile_in_passes(
     make_pass = _fetch_pass if compilation.lists_headers else _compile
 
     def run(name: str, may_wait: bool) -> int:
-        one_pass = replace(compilation, only_pass=name, bitcode=joining.takes_bitcode, may_wait=may_wait)
+        one_pass = compilation._replace(only_pass=name, bitcode=joining.takes_bitcode, may_wait=may_wait)
         pass_output = os.path.relpath(folder / f"{name}.o")
         code, seen_by_pass[name] = make_pass(plan, one_pass, pass_flags, pass_output, folder / f"{name}.log")
         return code

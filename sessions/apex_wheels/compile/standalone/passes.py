@@ -13,8 +13,8 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from . import system
 
@@ -39,8 +39,7 @@ class CannotSplit(Exception):
     """Holds the flag that is in the way, or nothing if the compiler's steps are of an unknown kind."""
 
 
-@dataclass(frozen=True)
-class Joining:
+class Joining(NamedTuple):
     """The compiler's steps between its device passes and its host pass."""
 
     commands: list[list[str]]
