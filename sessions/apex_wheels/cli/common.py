@@ -35,6 +35,9 @@ def command(*, name: str | None = None, without: Sequence[str] = (), **flag_help
         @functools.wraps(function)
         def body(context: invoke.Context, *arguments: Any, **options: Any) -> None:
             with exit_codes():
+                # Invoke would take a request for help for the value of a task's argument.
+                if any(options.get(flag) in ("--help", "-h") for flag in task.positional):
+                    invoke.Program(namespace=invoke.Collection(task)).run([sys.argv[0], "--help", task.name])
                 # Invoke takes --dry for itself, and would let the task run for real.
                 if context.config.run.dry:
                     if "dry" not in flags:
@@ -48,7 +51,8 @@ def command(*, name: str | None = None, without: Sequence[str] = (), **flag_help
         context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         body.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
         help_texts = {flag: text for flag, text in (SHARED_HELP | flag_help).items() if flag in flags}
-        return invoke.Task(body, name=name, auto_shortflags=False, iterable=repeatable, help=help_texts)
+        task: Any = invoke.Task(body, name=name, auto_shortflags=False, iterable=repeatable, help=help_texts)
+        return task
 
     return decorate
 
