@@ -10,7 +10,7 @@ from apex_wheels.system.workspace import exclusive
 from tests.support import binaries
 from tests.support.extension import FILES
 from tests.support.results import TORCH
-from tests.support.world import CELL, commit, wait_for, write_files
+from tests.support.world import CELL, wait_for, write_files
 
 
 @pytest.mark.slow
@@ -68,18 +68,3 @@ def test_doctor_examines_any_installed_project(world, call):
     write_files(site, binaries.wheel_members(files, "torch_scatter", "2.1.2", requires=["torch>=2", f"torch=={TORCH}"]))
     assert f"torch-scatter and torch: built for torch {TORCH}" in call(*words, "gfx942")
     assert "no code for gfx950 in torch_scatter/_scatter_cuda.so" in call(*words, "gfx950", code=1)
-
-
-@pytest.mark.slow
-def test_hipify_lists_left_over_names_only_in_files_that_an_op_compiles(world, call):
-    setup = """
-CUDAExtension("amp_C", ["csrc/adam.cu"])
-CUDAExtension(name="fused_layer_norm_cuda", sources=["csrc/norm.cu"])
-CUDAExtension("other", ["contrib/other.cu"])
-"""
-    files = {"setup.py": setup, "csrc/shim.h": "cudaInHeader();\n", "contrib/other.cu": "cudaElsewhere();\n"}
-    world.pin(commit(world.apex, files))
-    said = call("hipify")
-    assert "left over csrc/shim.h:1: cudaInHeader" in said and "cudaElsewhere" not in said
-    assert "the log has 1 more" in said
-    assert "contrib/other.cu:1: cudaElsewhere" in next(world.home.glob(".work/logs/*.log")).read_text()

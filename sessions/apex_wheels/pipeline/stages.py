@@ -34,7 +34,6 @@ from apex_wheels.system.git import git
 from apex_wheels.system.workspace import sha256_of
 
 logger = logging.getLogger(__name__)
-_LEFTOVERS_SHOWN = 5
 _NOT_NEEDED_TO_BUILD = {"smoke", "origin", "nightly_origin", "cuda_origin", "triton_origin"}
 
 
@@ -107,9 +106,6 @@ def hipify(journal: Journal, tree: Path, tools: Tools) -> None:
         else:
             report = run_hipify(job, tree, tools.python, step.log)
         step.detail = report.summary()
-        if report.leftovers:
-            shown = "".join(f"\n  {found}" for found in report.leftovers[:_LEFTOVERS_SHOWN])
-            logger.warning("%s: CUDA names that hipify left (all are in %s):%s", job.title, step.log, shown)
 
 
 def compile_tree(journal: Journal, tree: Path, tools: Tools, identity: Identity) -> Path:

@@ -46,15 +46,6 @@ class SetupScript:
     def strings(self) -> set[str]:
         return set(_strings(self._module))
 
-    def strings_beside(self, name: str) -> list[str]:
-        """The strings in each call that is given this name, as in `CUDAExtension("name", ["a.cu"])`."""
-        found: list[str] = []
-        for call in (node for node in self._nodes if isinstance(node, ast.Call)):
-            arguments = (*call.args, *(keyword.value for keyword in call.keywords))
-            if any(isinstance(each, ast.Constant) and str(each.value).lower() == name.lower() for each in arguments):
-                found += _strings(call)
-        return found
-
     @property
     def imports(self) -> set[str]:
         """The top-level modules that it imports whatever happens."""

@@ -2,13 +2,11 @@
 
 import logging
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from apex_wheels.plan.job import Job
 from apex_wheels.source.conversion import convert
-from apex_wheels.source.in_use import files_in_use
 from apex_wheels.source.leftovers import Leftover
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
@@ -24,16 +22,14 @@ _SUFFIXES = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp")
 @dataclass(frozen=True)
 class HipifyReport:
     converted: dict[str, str]  # original -> generated
-    leftovers: list[Leftover]  # in the files that an op compiles
+    leftovers: list[Leftover]
     commit: str
     by_script: str = ""  # what a script did; it does not say which file came from which
-    elsewhere: Sequence[Leftover] = ()  # in the other files
 
     def summary(self) -> str:
         if self.by_script:
             return self.by_script
-        more = f" (the log has {len(self.elsewhere)} more, in files that no op compiles)" if self.elsewhere else ""
-        return f"{len(self.converted)} files converted, {len(self.leftovers)} CUDA names left{more}"
+        return f"{len(self.converted)} files converted, {len(self.leftovers)} CUDA names left"
 
     def lines(self) -> list[str]:
         converted = [f"converted {original} -> {generated}" for original, generated in self.converted.items()]
@@ -48,18 +44,10 @@ def hipify(job: Job, tree: Path, python: Interpreter, log: Path | None = None) -
     converted = {original: new for original, new in sorted(conversion.outputs.items()) if new != original}
     if not converted:
         _refuse_if_cuda(tree, "Hipify")
-    in_use = files_in_use(job.recipe, job.build.ops, tree, sources) if leftovers else set()
-    commit = _commit(tree, log)
-    report = HipifyReport(
-        converted,
-        [found for found in leftovers if found.file in in_use],
-        commit,
-        elsewhere=[found for found in leftovers if found.file not in in_use],
-    )
+    report = HipifyReport(converted, leftovers, _commit(tree, log))
     if log:
         with log.open("a", encoding="utf-8") as stream:
             stream.writelines(f"{line}\n" for line in report.lines())
-            stream.writelines(f"left over, in a file that no op compiles: {found}\n" for found in report.elsewhere)
     return report
 
 
