@@ -93,7 +93,7 @@ def show(title, step, added):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="for each line")
+    parser.add_argument("--seconds", type=float, default=5, help="for each line")
     duration = parser.parse_args().seconds
 
     import _apex_runtime

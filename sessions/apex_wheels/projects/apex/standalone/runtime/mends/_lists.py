@@ -156,11 +156,14 @@ def _give_usual_lists(groups: Lists) -> bool:
 
 
 def _lamb_step(upstream: Function) -> Function:
-    """Its norm of all gradients comes with no state to be known by, but they are like the parameters."""
+    """Its norm of all gradients comes with no state to be known by, but they are like the parameters.
+
+    A cast of the whole model leaves those of one type, so their identities are glance enough.
+    """
 
     def step(optimizer: Any, *arguments: Any, **options: Any) -> Any:
         norm: Any = getattr(optimizer, "multi_tensor_l2norm", None)
-        if not hasattr(norm, "past_the_gate") or not for_parameters(optimizer, _give_usual_lists):
+        if not hasattr(norm, "past_the_gate") or not for_parameters(optimizer, _give_usual_lists, identities):
             return upstream(optimizer, *arguments, **options)
         optimizer.multi_tensor_l2norm = norm.past_the_gate
         try:

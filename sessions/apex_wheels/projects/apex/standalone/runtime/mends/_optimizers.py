@@ -35,10 +35,18 @@ def when_cast(parameters: Iterable[Tensor], forget: Function) -> list[Any]:
     return [weakref.ref(each.untyped_storage(), forget) for each in parameters if each.layout == torch.strided]
 
 
-def for_parameters(optimizer: Any, question: Function) -> Any:
-    """`question(the parameters of each group)`. It is asked again when they are others, or one was cast."""
+def _seen_from_its_ends(parameters: Sequence[Tensor]) -> object:
+    """A cast of the whole model shows in the first and the last, even while a snapshot holds their old memory."""
+    if not parameters:
+        return None
+    first, last = parameters[0], parameters[-1]
+    return identities(parameters), first.dtype, last.dtype, torch.nn.parameter.is_lazy(first) or first.stride()
+
+
+def for_parameters(optimizer: Any, question: Function, glance: Function = _seen_from_its_ends) -> Any:
+    """`question(the parameters of each group)`. It is asked again after a cast, or if a `glance` differs."""
     groups = list(map(_parameters_of, optimizer.param_groups))
-    key = [_seen_from_its_ends(each) if each else None for each in groups]
+    key = list(map(glance, groups))
     answers = vars(optimizer).setdefault("_mends_answers", {})
     known = answers.get(question)
     if known is None or known[0] != key:
@@ -50,12 +58,6 @@ def for_parameters(optimizer: Any, question: Function) -> Any:
         watchers = when_cast(parameters, functools.partial(_forget, weakref.ref(optimizer)))
         known = answers[question] = key, question(groups), parameters, watchers
     return known[1]
-
-
-def _seen_from_its_ends(parameters: Sequence[Tensor]) -> object:
-    """A cast of the whole model shows in the first and the last, even while a snapshot holds their old memory."""
-    first, last = parameters[0], parameters[-1]
-    return identities(parameters), first.dtype, last.dtype, torch.nn.parameter.is_lazy(first) or first.stride()
 
 
 def _forget(optimizer: Function, _storage: Any) -> None:
