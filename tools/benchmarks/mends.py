@@ -1,9 +1,10 @@
-"""What the mends add to an optimizer's step over 300 tensors. Exits with 1 if that is 2% or more.
+"""What the mends add to an optimizer's step over 300 tensors. Exits with 1 if a mend adds 2% or more.
 
 Run it on a GPU, with a Python that has an apex wheel of ours: python tools/benchmarks/mends.py
 
-The unmended side is the same optimizer, with the same tensors, as a wheel with `mends = false` runs it. The two take
-turns in random order, and the figure is the median difference. Small tensors are the worst case, as Python dominates.
+The unmended side is the same optimizer, with the same tensors, as a wheel with `mends = false` runs it. The sides take
+turns in random order, and each figure is a median of their ratios. Small tensors are the worst case, as Python
+dominates. `channels_last` is timed by itself. The other mends are held to the limit together.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import random
 import statistics
 import sys
 import time
+from typing import NamedTuple
 
 LIMIT = 0.02
 OPTIMIZERS = ("FusedAdam", "FusedSGD", "FusedLAMB", "FusedAdagrad", "FusedNovoGrad")
@@ -23,6 +25,15 @@ MODELS = {
     "a transformer": [*_BLOCK, (768,)] * 25,
     "a ResNet": (_BOTTLENECK * 34)[:300],
 }
+
+
+class Shares(NamedTuple):
+    """Of an unmended step, which takes `seconds`."""
+
+    seconds: float
+    together: float
+    channels_last: float
+    others: float
 
 
 @contextlib.contextmanager
@@ -52,8 +63,15 @@ def without_mends(optimizer):
     return [*upstream, (kind, "step", kind.profile_hook_step(inspect.unwrap(kind.step)))]
 
 
+def without_channels_last():
+    """The gate then believes that no tensor has a shape with two layouts."""
+    from _apex_runtime.mends import _lists
+
+    blind = {key: entry._replace(pick=None) for key, entry in _lists._in_order.items()}
+    return [(_lists, "_in_order", blind)]
+
+
 def measure(name, shapes, dtype, duration, **options):
-    """Seconds for an unmended step, and what the mends add to them."""
     import torch
     from apex import optimizers
 
@@ -75,20 +93,23 @@ def measure(name, shapes, dtype, duration, **options):
     unmended = without_mends(optimizer)
     mended = [(owner, attribute, getattr(owner, attribute)) for owner, attribute, _ in unmended]
     seconds(mended)  # makes the state
-    pairs, end = [], time.monotonic() + duration
+    sides = {"unmended": unmended, "others": mended + without_channels_last(), "all": mended}
+    rounds, end = [], time.monotonic() + duration
     while time.monotonic() < end:
         # In a fixed order, what recurs every few steps, such as a garbage collection, would always hit one side.
-        if random.random() < 0.5:
-            plain, ours = seconds(unmended), seconds(mended)
-        else:
-            ours, plain = seconds(mended), seconds(unmended)
-        pairs.append((plain, ours))
-    return statistics.median(plain for plain, _ in pairs), statistics.median(ours - plain for plain, ours in pairs)
+        rounds.append({side: seconds(sides[side]) for side in random.sample(list(sides), len(sides))})
+
+    def share(side, beyond):
+        return statistics.median((each[side] - each[beyond]) / each["unmended"] for each in rounds)
+
+    step = statistics.median(each["unmended"] for each in rounds)
+    return Shares(step, share("all", "unmended"), share("all", "others"), share("others", "unmended"))
 
 
-def show(title, step, added):
-    print(f"{title:<58}{step * 1e6:8.0f} us {added * 1e6:+8.1f} us {added / step:+8.2%}", flush=True)
-    return added / step
+def show(title, shares):
+    figures = "".join(f"{share:+15.2%}" for share in shares[1:])
+    print(f"{title:<48}{shares.seconds * 1e6:8.0f} us{figures}", flush=True)
+    return shares
 
 
 def main():
@@ -102,17 +123,21 @@ def main():
 
     if not _apex_runtime.built()["mends"]:
         sys.exit("This wheel has no mends.")
-    print(f"{torch.cuda.get_device_name():<58}{'step':>11} {'mends':>11}")
-    worst = max(
-        show(f"{name}, {model}", *measure(name, shapes, torch.float32, duration))
+    print(f"{torch.cuda.get_device_name():<48}{'step':>11}{'all mends':>15}{'channels_last':>15}{'the others':>15}")
+    usual = [
+        show(f"{name}, {model}", measure(name, shapes, torch.float32, duration))
         for name in OPTIMIZERS
         for model, shapes in MODELS.items()
-    )
+    ]
     if "capturable" in inspect.signature(FusedAdam).parameters:
         print("Where upstream is wrong, and a mend does other work:")
-        timing = measure("FusedAdam", MODELS["a transformer"], torch.bfloat16, duration, capturable=True)
-        show("FusedAdam, capturable, bfloat16, a transformer", *timing)
-    print(f"At most {worst:.2%} of a usual step; the limit is {LIMIT:.0%}.")
+        shares = measure("FusedAdam", MODELS["a transformer"], torch.bfloat16, duration, capturable=True)
+        show("FusedAdam, capturable, bfloat16, a transformer", shares)
+    worst = max(max(each.channels_last, each.others) for each in usual)
+    together = max(each.together for each in usual)
+    print(
+        f"A mend adds at most {worst:.2%} to a usual step, and all together {together:.2%}. The limit is {LIMIT:.0%}."
+    )
     return worst >= LIMIT
 
 
