@@ -130,6 +130,9 @@ def main():
         for model, shapes in MODELS.items()
     ]
     if "capturable" in inspect.signature(FusedAdam).parameters:
+        options = {"capturable": True, "master_weights": True}
+        shares = measure("FusedAdam", MODELS["a transformer"], torch.bfloat16, duration, **options)
+        usual.append(show("FusedAdam, master weights, a transformer", shares))
         print("Where upstream is wrong, and a mend does other work:")
         shares = measure("FusedAdam", MODELS["a transformer"], torch.bfloat16, duration, capturable=True)
         show("FusedAdam, capturable, bfloat16, a transformer", shares)

@@ -245,6 +245,17 @@ def adam_masters__the_model_loads_last():
 
 
 @program
+def adam_masters__parameters_in_another_order():
+    for sizes in ((8, 8), (8, 3)):
+        ours, theirs = twins(*(random(size, dtype=torch.float16) for size in sizes))
+        pairs = list(zip(adams(ours, theirs, capturable=True, master_weights=True), (ours, theirs), strict=True))
+        train(pairs, 2)
+        pairs[0][0].param_groups[0]["params"].reverse()
+        train(pairs, 2)
+        same(ours, theirs, 0.01)
+
+
+@program
 def adam_late_group():
     for options in ({}, {"capturable": True, "master_weights": True}):
         ours, theirs = twins(random(4), random(5))

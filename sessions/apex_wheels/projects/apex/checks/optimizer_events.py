@@ -103,6 +103,14 @@ def move_moments(training: Training) -> None:
                 moment.fill_(7)
 
 
+def reverse_parameters(training: Training) -> None:
+    """Frameworks filter and sort the lists of `param_groups`. A master weight may lose its extra digits by that."""
+    for group in training.optimizer.param_groups:
+        group["params"].reverse()
+    for each in training.tracked:
+        each.master = each.master.rounded(each.placed.buffer.dtype)
+
+
 def add_groups(training: Training) -> None:
     for index in range(1, len(training.groups)):
         training.optimizer.add_param_group(training.group(index))

@@ -14,6 +14,7 @@ from .optimizers import Optimizer, Options, Part, check
 from .tables import Rows, Table, given, unusual
 
 _LATE_GROUP = {"parts": [Part(), Part(group=1, idle=[1])], "first_groups": 1, "event": events.add_groups}
+_REORDERED = {"steps": 4, "event": events.reverse_parameters}
 
 
 def run(session: Any) -> None:
@@ -97,6 +98,7 @@ def _lives(kind: Optimizer) -> Rows:
             options = {"options": {**kind.usual, **kind.variants[name]}}
             rows[f"{name}, saved and resumed"] = {**options, "steps": 4, "event": events.resume}
             rows[f"{name}, a group added later"] = {**options, **_LATE_GROUP, "unusual": True}
+            rows[f"{name}, parameters in another order"] = {**options, **_REORDERED, "unusual": True}
             rows[f"{name}, in a graph"] = {**options, "order": "graph"}
         model_last = partial(events.resume, model_loads_last=True)
         rows["master_weights, resumed before the model"] = {

@@ -1,16 +1,19 @@
-"""FusedAdam's master weights follow the weights that a model has loaded.
+"""FusedAdam's master weights follow the model's weights, when those are loaded or put in another order.
 
-Upstream copies them when the optimizer is made and never saves them, so its next step would overwrite a checkpoint.
-The model may load at any time. Check: "adam: *, master_weights, *resumed*".
+Upstream copies them when the optimizer is made, never saves them, and pairs them with parameters by their place. So its
+next step would overwrite a checkpoint. Checks: "adam: *, master_weights, *resumed*" and "adam: *, *in another order".
 """
 
+import operator
 from typing import Any
 
 import torch
 
 from . import Function, around, mends, replace
+from ._optimizers import identities
 
-_SEEN = "_mends_versions"  # An optimizer's attribute: how often each parameter had been written to at its last step.
+_SEEN = "_mends_versions"  # An optimizer's attribute: the parameters of its last step, and their counts of writes.
+_version = operator.attrgetter("_version")
 
 
 @mends("apex.optimizers.fused_adam")
@@ -39,7 +42,8 @@ def _step(upstream: Function) -> Function:
 
 def _follow_changes(optimizer: Any) -> None:
     """torch counts each write to a parameter, but not those of apex's kernel."""
-    versions = [parameter._version for group in optimizer.param_groups for parameter in group["params"]]
+    groups = [group["params"] for group in optimizer.param_groups]
+    versions = [(identities(parameters), list(map(_version, parameters))) for parameters in groups]
     if versions != getattr(optimizer, _SEEN, None):
         _follow_the_model(optimizer)
         setattr(optimizer, _SEEN, versions)
@@ -48,7 +52,11 @@ def _follow_changes(optimizer: Any) -> None:
 def _follow_the_model(optimizer: Any) -> None:
     """A master that rounds to its parameter keeps its extra digits."""
     for group, masters in zip(optimizer.param_groups, getattr(optimizer, "param_groups_master", []), strict=False):
-        for parameter, master in zip(group["params"], masters["params"], strict=False):
-            if master is not None:
+        for index, (parameter, master) in enumerate(zip(group["params"], masters["params"], strict=False)):
+            if master is None:
+                continue
+            if (master.shape, master.device) == (parameter.shape, parameter.device):
                 agrees = master.data.to(parameter.dtype) == parameter
                 master.data.copy_(torch.where(agrees, master.data, parameter.data))
+            else:
+                masters["params"][index] = parameter.detach().to(torch.float32, copy=True)
