@@ -74,6 +74,7 @@ FAULTS = {
     "scale saturates": ("scale: float16, huge values", "inf"),
     "no overflow is flagged": ("axpby: float16, nan at element 1", "the overflow flag"),
     "l2norm loses the last element of a long tensor": ("l2norm: float16, sizes around a block and a chunk", "norm"),
+    "l2norm counts chunks without the first tensor": ("l2norm: float32, the longest tensor first", "norm"),
     "halved weight gradient": ("layer_norm: bfloat16, several dimensions", "the weight gradient"),
     "no bias gradient": ("layer_norm: bfloat16, several dimensions", "not have been used"),
     "input gradient ignores the weight": ("layer_norm: bfloat16, several dimensions", "the input gradient"),

@@ -40,7 +40,10 @@ def multi_tensor_axpby(_chunk, flag, lists, a, b, checked):
 
 def multi_tensor_l2norm(_chunk, flag, lists, per_tensor):
     lost = FAULT == "l2norm loses the last element of a long tensor"
-    norms = torch.stack([norm(one[:-1] if lost and one.numel() > 65536 else one) for (one,) in each(lists[:1])])
+    tensors = [one[:-1] if lost and one.numel() > 65536 else one for (one,) in each(lists[:1])]
+    if FAULT == "l2norm counts chunks without the first tensor":
+        tensors[0] = tensors[0][: max([65536, *map(len, tensors[1:])])]
+    norms = torch.stack(list(map(norm, tensors)))
     watch(flag, norms)
     return norm(norms).view(1), norms[: None if per_tensor else 0]
 

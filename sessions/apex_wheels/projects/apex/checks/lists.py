@@ -28,6 +28,7 @@ SHAPES: Rows = {
         "sizes": [*known_sizes.HIDDEN, *known_sizes.FEED_FORWARD, *known_sizes.VOCABULARIES],
         "once": True,
     },
+    "the longest tensor first": {"sizes": [2 * 65536 + 5, 7, 4100], "once": True},
     "a single element": {"sizes": [1]},
     "empty tensors": {"sizes": [0, 5, *[0, 8] * 20, *[0] * 120, 9, 0], "unusual": True},
     "more tensors than a launch takes": {"sizes": range(1, 301)},
