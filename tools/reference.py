@@ -1,11 +1,12 @@
 """`python -m tools.reference`: write the parts of docs/reference/ that come from the code."""
 
+import collections
 import functools
 import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -31,11 +32,33 @@ _ROW = re.compile(r"\| `(\w+)` \|[^|]*\|(.*)")
 
 
 def tasks_page() -> str:
-    sections = [_TASKS_INTRODUCTION]
-    for task in sorted(namespace.to_contexts(), key=lambda task: task.name):
-        rows = "".join(f"| `{_as_typed(name, flag)}` | {flag.help} |\n" for name, flag in task.flags.items())
-        sections.append(f"## {task.name}\n\n{namespace[task.name].__doc__}\n\n| Flag | Meaning |\n|---|---|\n{rows}")
+    contexts = sorted(namespace.to_contexts(), key=lambda task: task.name)
+    tasks = {task.name: {_as_typed(name, flag): flag.help for name, flag in task.flags.items()} for task in contexts}
+    shared = _shared_flags(tasks.values())
+    sections = [_TASKS_INTRODUCTION, f"## Shared flags\n\n{_flag_table(shared)}"]
+    for name, flags in tasks.items():
+        own = {flag: meaning for flag, meaning in flags.items() if shared.get(flag) != meaning}
+        taken = [f"`{flag.removesuffix(' VALUE')}`" for flag in flags if flag not in own]
+        sections.append(f"## {name}\n\n{namespace[name].__doc__}\n")
+        if taken:
+            sections.append(f"Of the [shared flags](#shared-flags), it takes {', '.join(taken)}.\n")
+        if own:
+            sections.append(_flag_table(own))
     return "\n".join(sections)
+
+
+def _shared_flags(tasks: Iterable[dict[str, str]]) -> dict[str, str]:
+    """The most common meaning of each flag, if three or more tasks give it that meaning."""
+    uses = collections.Counter(row for flags in tasks for row in flags.items())
+    shared: dict[str, str] = {}
+    for (flag, meaning), count in uses.most_common():
+        if count >= 3:
+            shared.setdefault(flag, meaning)
+    return dict(sorted(shared.items()))
+
+
+def _flag_table(flags: dict[str, str]) -> str:
+    return "| Flag | Meaning |\n|---|---|\n" + "".join(f"| `{flag}` | {meaning} |\n" for flag, meaning in flags.items())
 
 
 def _as_typed(name: str, flag: invoke.Argument) -> str:
