@@ -13,12 +13,11 @@ from apex_wheels.compile.standalone import traces
 from apex_wheels.compile.standalone.kernel_search import without_comments
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.findings import listing
-from apex_wheels.system.preprocessor import DIRECTIVE, with_python_logic
+from apex_wheels.system.preprocessor import DIRECTIVE, condition_of, holds
 
 _ARCH = "__CUDA_ARCH__"
 _AN_NVIDIA_GPU = 900
 _FOR_AMD = re.compile(r"HIP|ROCM|AMD")
-_ARITHMETIC = re.compile(r"([\d\s()]|[<>=!]=|<(?!<)|[>!]|&&|\|\|)+")
 # Statements that only give up: a failed assertion, a trap, a message, or a result of zero.
 _GIVES_UP = re.compile(
     r"\w*(assert|ASSERT)\w*\s*\(\s*(0|false)\b[^;]*;|(__trap|__builtin_\w+|abort|printf)\s*\([^;]*;"
@@ -108,7 +107,7 @@ def _conditionals(text: str) -> Iterator[list[_Branch]]:
                 branches[-1].code += f"{line}\n"
             continue
         word, rest = directive.groups()
-        condition = {"ifdef": f"defined {rest}", "ifndef": f"!defined {rest}", "else": "1"}.get(word, rest)
+        condition = condition_of(word, rest)
         if word.startswith("if"):
             opened.append([_Branch(number, condition)])
         elif opened and word != "endif":
@@ -123,15 +122,11 @@ def _conditionals(text: str) -> Iterator[list[_Branch]]:
 def _taken(branches: Sequence[_Branch], arch: int | None) -> str | None:
     """The code that a GPU with this `__CUDA_ARCH__` gets. None if other macros have a say."""
     for branch in branches:
-        condition = re.sub(rf"defined\s*(\(\s*{_ARCH}\s*\)|{_ARCH})", str(int(arch is not None)), branch.condition)
-        condition = condition.replace(_ARCH, str(arch or 0))
-        if not _ARITHMETIC.fullmatch(condition):
+        is_taken = holds(branch.condition, {_ARCH: arch or False})
+        if is_taken is None:
             return None
-        try:
-            if eval(with_python_logic(condition)):  # It holds only numbers, comparisons and logic.
-                return branch.code
-        except (SyntaxError, TypeError):
-            return None
+        if is_taken:
+            return branch.code
     return ""
 
 

@@ -6,13 +6,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex_wheels.source.leftovers import find_leftovers
-from apex_wheels.system import process
+from apex_wheels.source import leftovers
+from apex_wheels.system import preprocessor, process
 from apex_wheels.system.git import git
 from apex_wheels.system.interpreters import Interpreter
 from apex_wheels.system.workspace import exclusive, fingerprint, sha256_of, write_atomic
 
 _SCRIPT = Path(__file__).with_name("standalone") / "run_hipify.py"
+_OWN_CODE = (_SCRIPT, Path(leftovers.__file__), Path(preprocessor.__file__))  # which decides what is kept
 _LINK_MODE = "120000"
 
 
@@ -27,7 +28,7 @@ class Conversion:
 def convert(tree: Path, sources: dict[str, str], python: Interpreter, kept: Path, log: Path | None) -> Conversion:
     """Convert `sources`, a map from path to text, or repeat the conversion in the file `kept` if that is the same."""
     assert python.torch is not None
-    scripts = [_SCRIPT, _SCRIPT.parents[1] / "leftovers.py", *(python.torch.folder / "utils" / "hipify").glob("*.py")]
+    scripts = [*_OWN_CODE, *(python.torch.folder / "utils" / "hipify").glob("*.py")]
     files = git(tree, "ls-files", "--stage", "-z")
     links = [tree / row.partition("\t")[2] for row in files.split("\0") if row.startswith(_LINK_MODE)]
     key = fingerprint(sorted(map(sha256_of, scripts)), files)
@@ -55,12 +56,13 @@ def _read(kept: Path) -> Conversion | None:
 
 
 def _leftovers(tree: Path, sources: dict[str, str], outputs: dict[str, str]) -> list[tuple[str, int, str]]:
-    leftovers = []
+    places = []
     for name, original in sources.items():
         if name in outputs:
             converted = (tree / outputs[name]).read_text(encoding="utf-8")
-            leftovers += [(found.file, found.line, found.name) for found in find_leftovers(name, original, converted)]
-    return leftovers
+            left = leftovers.find_leftovers(name, original, converted)
+            places += [(found.file, found.line, found.name) for found in left]
+    return places
 
 
 def _run_hipify(tree: Path, names: list[str], python: Path, torch: Path, log: Path | None) -> dict[str, str]:

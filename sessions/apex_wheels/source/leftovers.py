@@ -1,11 +1,10 @@
 """CUDA names that hipify did not convert, in code that a ROCm build compiles."""
 
-import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from apex_wheels.system.preprocessor import DIRECTIVE, with_python_logic
+from apex_wheels.system.preprocessor import DIRECTIVE, Truth, condition_of, holds
 
 _LIBRARIES = "cuda|cublas|cudnn|curand|cusparse|cusolver|cufft|nvrtc|nvtx"
 _CUDA_NAME = re.compile(
@@ -22,8 +21,6 @@ _DEFINED_FOR_ROCM = {
     **dict.fromkeys(("USE_ROCM", "__HIP_PLATFORM_AMD__", "HIP_VERSION", "ROCM_VERSION", "__HIPCC__", "__HIP__"), True),
     **dict.fromkeys(("__NVCC__", "__CUDA_ARCH__", "CUDART_VERSION", "__HIP_PLATFORM_NVIDIA__", "_WIN32"), False),
 }
-
-Truth = bool | None  # None: depends on a macro that we do not know
 
 
 @dataclass(frozen=True)
@@ -66,38 +63,10 @@ def _live_lines(code: str) -> Iterator[tuple[int, str]]:
                 yield number, line
             continue
         word, rest = directive.groups()
+        truth = holds(condition_of(word, rest), _DEFINED_FOR_ROCM)
         if word.startswith("if"):
-            condition = f"!{rest}" if word == "ifndef" else rest
-            branches.append([_evaluate(condition)])
+            branches.append([truth])
         elif branches and word == "endif":
             branches.pop()
         elif branches:
-            branches[-1].append(True if word == "else" else _evaluate(rest))
-
-
-def _evaluate(condition: str) -> Truth:
-    python = with_python_logic(re.sub(r"\bdefined\b", "", condition))
-    try:
-        return _truth(ast.parse(python, mode="eval").body)
-    except (SyntaxError, ValueError):
-        return None
-
-
-def _truth(node: ast.expr) -> Truth:
-    match node:
-        case ast.Constant(value=int(number)):
-            return bool(number)
-        case ast.Name(id=name):
-            return _DEFINED_FOR_ROCM.get(name)
-        case ast.UnaryOp(op=ast.Not(), operand=operand):
-            truth = _truth(operand)
-            return None if truth is None else not truth
-        case ast.BoolOp(op=operator, values=values):
-            decisive = isinstance(operator, ast.Or)
-            truths = [_truth(value) for value in values]
-            if decisive in truths:
-                return decisive
-            return None if None in truths else not decisive
-        case ast.Compare(left=ast.Name(id=name), ops=[ast.Gt() | ast.GtE()]) if _DEFINED_FOR_ROCM.get(name) is False:
-            return False
-    return None
+            branches[-1].append(truth)
