@@ -64,6 +64,8 @@ def _client(timeout: int) -> Any:
     from botocore.session import Session
 
     session = Session()
+    # Times stay as S3 sent them, as in awscli v1. Parsing them is most of the work of a long listing.
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=lambda sent: sent)
     region = os.environ.get("AWS_REGION") or None  # awscli v2 reads it, and botocore does not
     # The roles that `aws` has assumed are shared, so that a profile with MFA does not ask for another code.
     roles = JSONFileCache(Path("~/.aws/cli/cache").expanduser())

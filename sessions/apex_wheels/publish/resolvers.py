@@ -6,6 +6,7 @@ address or its exact version, and loses the mark when the better one is withdraw
 """
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -69,12 +70,17 @@ def taken_instead(entry: Entry, takeable: Sequence[Entry]) -> list[Entry]:
 
 def _fits(entry: Entry, python: str) -> bool:
     """Whether an installer in that Python on Linux would consider the file."""
+    return _file_fits(entry.name, entry.requires_python, python)
+
+
+@functools.cache
+def _file_fits(name: str, requires_python: str | None, python: str) -> bool:
     with contextlib.suppress(InvalidSpecifier):  # installers ignore such a one
-        if not SpecifierSet(entry.requires_python or "").contains(f"{python}.99"):
+        if not SpecifierSet(requires_python or "").contains(f"{python}.99"):
             return False
-    if not entry.name.endswith(".whl"):
+    if not name.endswith(".whl"):
         return True
     own = "cp" + python.replace(".", "")
     stable = {f"cp3{minor}" for minor in range(int(python.partition(".")[2]))}
-    tags = [tag for tag in parse_wheel_filename(entry.name)[3] if not tag.platform.startswith(("win", "macosx"))]
+    tags = [tag for tag in parse_wheel_filename(name)[3] if not tag.platform.startswith(("win", "macosx"))]
     return any(tag.interpreter in ("py3", own) or (tag.abi == "abi3" and tag.interpreter in stable) for tag in tags)

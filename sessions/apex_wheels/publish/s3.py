@@ -98,7 +98,7 @@ class S3Store(Store):
         pages = self._ask("list_objects_v2", Prefix=prefix, Delimiter="/") or {}
         files = {
             item["Key"].removeprefix(prefix): ListedFile(
-                item["Size"], item["ETag"].strip('"'), datetime.fromisoformat(str(item["LastModified"]))
+                item["Size"], item["ETag"].strip('"'), datetime.fromisoformat(item["LastModified"])
             )
             for item in pages.get("Contents") or ()
             if item["Key"] != prefix

@@ -36,6 +36,7 @@ def rocm_of(torch: Version) -> Version | None:
     return Version(match[1]) if match else None
 
 
+@functools.cache
 def torch_age(torch: Version) -> tuple[Version, Version, Version]:
     """A sort key. PEP 440 alone would put `+rocm7.15` above `+rocm10.1`."""
     return Version(torch.public), rocm_of(torch) or Version("0"), torch
