@@ -256,6 +256,38 @@ def adam_masters__parameters_in_another_order():
 
 
 @program
+def adam_masters__reordered_in_every_step():
+    ours = [torch.full((8,), start, dtype=torch.bfloat16, device=DEVICE, requires_grad=True) for start in (1.0, 2.0)]
+    optimizer = fused("FusedAdam", ours, lr=1e-3, weight_decay=0, capturable=True, master_weights=True)
+    for _ in range(100):  # Each step is too small for bfloat16, so only the masters' extra digits hold it.
+        for each in ours:
+            each.grad = torch.ones_like(each)
+        optimizer.step()
+        optimizer.param_groups[0]["params"].reverse()
+    same(ours, [torch.full((8,), end, device=DEVICE) for end in (0.9, 1.9)], 0.005)
+
+
+@program
+def adam_masters__the_weights_are_replaced():
+    def with_other_memory(parameters):
+        torch.nn.utils.vector_to_parameters(torch.full_like(parameters[0], 50), parameters)
+
+    def with_other_parameters(parameters):
+        for _ in range(2):  # The second may get the identity of the one that the first replaced.
+            parameters[0] = torch.full_like(parameters[0], 50).requires_grad_()
+
+    for replace in (with_other_memory, with_other_parameters):
+        ours = twins(random(8, dtype=torch.float16))[0]
+        optimizer = adams(ours, ours, capturable=True, master_weights=True)[0]
+        ours = optimizer.param_groups[0]["params"]
+        train([(optimizer, ours)], 2)
+        optimizer.state.clear()
+        replace(ours)
+        train([(optimizer, ours)], 1)
+        same(ours, [torch.full((8,), 49.5, device=DEVICE)], 0.01)
+
+
+@program
 def adam_late_group():
     for options in ({}, {"capturable": True, "master_weights": True}):
         ours, theirs = twins(random(4), random(5))

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
-from . import Function, around, mends, replace
-from ._optimizers import identities
+from . import Function, Tensor, around, mends, replace
+from ._optimizers import for_parameters
 
-_SEEN = "_mends_versions"  # An optimizer's attribute: the parameters of its last step, and their counts of writes.
+# Attributes of an optimizer.
+_SEEN = "_mends_versions"  # the parameters of its last step, and how often each had been written to
+_PAIRS = "_mends_pairs"  # each parameter with its master
 _version = operator.attrgetter("_version")
 
 
@@ -40,23 +42,38 @@ def _step(upstream: Function) -> Function:
     return step
 
 
+def _all_in(groups: list[list[Tensor]]) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group]
+
+
 def _follow_changes(optimizer: Any) -> None:
     """torch counts each write to a parameter, but not those of apex's kernel."""
-    groups = [group["params"] for group in optimizer.param_groups]
-    versions = [(identities(parameters), list(map(_version, parameters))) for parameters in groups]
-    if versions != getattr(optimizer, _SEEN, None):
+    parameters = for_parameters(optimizer, _all_in)  # This is another list once they move, or get other memory.
+    versions = list(map(_version, parameters))
+    seen_parameters, seen_versions = getattr(optimizer, _SEEN, (None, None))
+    if parameters is not seen_parameters or versions != seen_versions:
         _follow_the_model(optimizer)
-        setattr(optimizer, _SEEN, versions)
+        setattr(optimizer, _SEEN, (parameters, versions))
 
 
 def _follow_the_model(optimizer: Any) -> None:
-    """A master that rounds to its parameter keeps its extra digits."""
+    earlier = getattr(optimizer, _PAIRS, [])
+    master_of = {id(parameter): master for parameter, master in earlier}
+    paired = set(map(id, master_of.values()))
+    pairs = []
     for group, masters in zip(optimizer.param_groups, getattr(optimizer, "param_groups_master", []), strict=False):
-        for index, (parameter, master) in enumerate(zip(group["params"], masters["params"], strict=False)):
-            if master is None:
-                continue
-            if (master.shape, master.device) == (parameter.shape, parameter.device):
-                agrees = master.data.to(parameter.dtype) == parameter
-                master.data.copy_(torch.where(agrees, master.data, parameter.data))
-            else:
-                masters["params"][index] = parameter.detach().to(torch.float32, copy=True)
+        for index, (parameter, in_its_place) in enumerate(zip(group["params"], masters["params"], strict=False)):
+            if in_its_place is not None:
+                its_own = master_of.get(id(parameter)) if id(in_its_place) in paired else in_its_place
+                masters["params"][index] = _brought_up_to(parameter, its_own)
+                pairs.append((parameter, masters["params"][index]))
+    setattr(optimizer, _PAIRS, pairs)
+
+
+def _brought_up_to(parameter: Tensor, master: Tensor | None) -> Tensor:
+    """A master that rounds to its parameter keeps its extra digits."""
+    if master is None or (master.shape, master.device) != (parameter.shape, parameter.device):
+        return parameter.detach().to(torch.float32, copy=True)
+    agrees = master.data.to(parameter.dtype) == parameter
+    master.data.copy_(torch.where(agrees, master.data, parameter.data))
+    return master
