@@ -22,6 +22,7 @@ def lines(text):
         (f"#if 0\n{CALL}\n#endif\n#if __CUDA_ARCH__ >= 800\n{CALL}\n#endif", []),
         (f"#if __CUDA_ARCH__ < 700\n#else\n{CALL}\n#endif", []),
         (f"#if ROCM_VERSION >= 60000\n{CALL}\n#else\n{CALL}\n#endif", [2, 4]),
+        (f"#if !__CUDA_ARCH__ >= 800\n#else\n{CALL}\n#endif", [3]),
         ('#include <cublasLt.h>\n#include "cudnn_frontend.h"\nint type = CUBLAS_COMPUTE_64F;', [1, 2, 3]),
         ("void cuApplyLayerNorm(); void adam_cuda(); x.is_cuda(); C10_CUDA_CHECK(y);", []),
     ],

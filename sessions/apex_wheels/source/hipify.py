@@ -29,7 +29,7 @@ class HipifyReport:
     def summary(self) -> str:
         if self.by_script:
             return self.by_script
-        return f"{len(self.converted)} files converted, {len(self.leftovers)} CUDA names left"
+        return f"{len(self.converted)} files converted"
 
     def lines(self) -> list[str]:
         converted = [f"converted {original} -> {generated}" for original, generated in self.converted.items()]

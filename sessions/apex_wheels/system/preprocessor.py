@@ -32,7 +32,7 @@ def holds(condition: str, macros: Macros) -> Truth:
         return str(int(macros[name] is not False)) if name in macros else "unknown"
 
     python = _DEFINED.sub(answer, condition).replace("&&", " and ").replace("||", " or ")
-    python = re.sub(r"!(?!=)", " not ", python)
+    python = re.sub(r"!(?!=)", "~", python)  # Unlike `not`, it binds as tightly as C's `!`.
     try:
         return _truth(ast.parse(python.strip(), mode="eval").body, macros)
     except (SyntaxError, ValueError):
@@ -41,7 +41,7 @@ def holds(condition: str, macros: Macros) -> Truth:
 
 def _truth(node: ast.expr, macros: Macros) -> Truth:
     match node:
-        case ast.UnaryOp(op=ast.Not(), operand=operand):
+        case ast.UnaryOp(op=ast.Invert(), operand=operand):
             truth = _truth(operand, macros)
             return None if truth is None else not truth
         case ast.BoolOp(op=connective, values=values):
