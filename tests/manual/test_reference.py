@@ -25,6 +25,7 @@ REGENERATE = "Run `./dev python -m tools.reference`."
 INTERNAL_VARIABLES = {"CC", "COMPILER", "EVENTS", "IDENTITY", "MISS", "NOTE", "PREPROCESSING", "READS", "STEP"}
 INTERNAL_VARIABLES |= {"SKIPS"}  # and with this, the smoke test to its pytest plugin
 FLAGS_OF_OTHER_PROGRAMS = {"--extra-index-url", "--cpp_ext", "--use_fast_math", "--download-only", "--steps"}
+FLAGS_OF_OTHER_PROGRAMS |= {"--cuda-compile-host-device"}
 
 
 def first_column(page, heading):

@@ -1,5 +1,6 @@
-"""What the mends add to an optimizer's step over 300 tensors. Exits with 1 if a mend adds 2% or more.
+"""What the mends add to an optimizer's step over 300 tensors. The limit for a mend is 2%.
 
+It exits with 1 if a step that upstream gets right is past the limit.
 Run it on a GPU, with a Python that has an apex wheel of ours: python tools/benchmarks/mends.py
 
 The unmended side is the same optimizer, with the same tensors, as a wheel with `mends = false` runs it. The sides take
