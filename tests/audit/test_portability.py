@@ -199,14 +199,22 @@ def test_symbols_are_sought_where_the_loader_would_look(tmp_path):
 
 @pytest.mark.parametrize("needs", [["libc10.so", "libc10_hip.so"], ["libc10.so"]], ids=["needed", "as-needed"])
 @pytest.mark.parametrize("empty", [None, []], ids=["no bytes", "no symbols"])
-def test_an_empty_library_excuses_only_what_may_live_in_it(tmp_path, empty, needs):
+def test_a_library_that_defines_nothing_excuses_no_symbol(tmp_path, empty, needs):
     expectation = write_torch(tmp_path / "lib", {"libc10.so": [OLD], "libc10_hip.so": empty})
     report = audited(tmp_path, library(calling(OLD, STREAM), hip=HIP, needs=needs), expectation)
+    assert (report.ok, report.libraries[0].symbols) == (False, "missing")
+    assert STREAM in report.problems[0]
+
+
+def test_an_absent_runtime_library_excuses_only_what_may_live_in_it(tmp_path):
+    expectation = write_torch(tmp_path / "lib", {"libc10.so": [OLD]})
+    needs = ["libc10.so", "libhipblaslt.so.1"]
+    report = audited(tmp_path, library(calling(OLD, "hipblasLtCreate"), hip=HIP, needs=needs), expectation)
     assert (report.ok, report.libraries[0].symbols) == (True, "not checked")
-    assert "1 undefined symbol(s) may be in libc10_hip.so" in report.not_checked[0]
+    assert "1 undefined symbol(s) may be in libhipblaslt.so.1" in report.not_checked[0]
 
     left_out = "_Z22multi_tensor_adam_cudaiN2at6TensorE"
-    report = audited(tmp_path, library(calling(NEW, STREAM, left_out), hip=HIP, needs=needs), expectation)
+    report = audited(tmp_path, library(calling(NEW, "hipblasLtCreate", left_out), hip=HIP, needs=needs), expectation)
     assert f"define c10::detail::torchCheckFail ({NEW}), multi_tensor_adam_cuda ({left_out})." in report.problems[0]
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tools.mirror.cache import run
@@ -10,14 +10,9 @@ from tools.mirror.cache import run
 TORCH_CUDA = "libtorch_cuda.so"
 NVIDIA = ("libcudart.so.12", "libcupti.so.12", "libcudnn.so.9", "libcusparseLt.so.0", "libcufile.so.0")
 SYSTEM = ("libstdc++.so.6", "libgcc_s.so.1", "libm.so.6", "libc.so.6")
-EMPTY = ("libc10_hip.so", "libtorch_hip.so")
-# Lets an extension load. It is apart from the empty ones, since it cannot tell the audit what ROCm's torch defines.
-HIP_NAMES = "libhip_names.so"
-# What torch's headers often call, and libc10_cuda.so gives no name for.
-_COMMON_CALLS = (
-    *(f"_ZN2at4cuda{name}" for name in ("9warp_sizeEv", "26getCurrentDevicePropertiesEv", "19getDevicePropertiesEa")),
-    *(f"_ZN2at4cuda{name}HandleEv" for name in ("24getCurrentCUDABlas", "26getCurrentCUDABlasLt")),
-    *(f"_ZN2at4cuda{name}Ev" for name in ("26getCurrentCUDASparseHandle", "22getCUDADeviceAllocator")),
+HIP = ("libc10_hip.so", "libtorch_hip.so")
+# ROCm's torch has these, and CUDA's has no counterpart.
+_ONLY_IN_ROCM = (
     "_ZN3c103hip37HIPCachingAllocatorMasqueradingAsCUDA3getEv",
     "_ZN3c103hip37HIPCachingAllocatorMasqueradingAsCUDA30recordStreamMasqueradingAsCUDA"
     "ERKNS_7DataPtrENS0_27HIPStreamMasqueradingAsCUDAE",
@@ -28,7 +23,7 @@ _MANGLED_PART = re.compile(r"[ST][0-9A-Z]?_|L[a-z]\d+E|(\d+)|.")
 PRELUDE = r"""#include <stdio.h>
 #include <stdlib.h>
 __attribute__((unused)) static long refuse(const char *name) {
-  fprintf(stderr, "The mirror's torch is compile-only and has no %s\n", name);
+  fprintf(stderr, "No HIP GPUs are available: the mirror's torch is compile-only and has no %s\n", name);
   abort();
 }
 extern char class_type_info[] __asm__("_ZTVN10__cxxabiv117__class_type_infoE");
@@ -49,38 +44,46 @@ def write_stubs(real: Iterable[Path], folder: Path) -> list[Path]:
     """Build libraries that define whatever `real` needs from the ones left out."""
     system = [Path(run("gcc", f"-print-file-name={name}").strip()) for name in SYSTEM]
     needed = _missing_symbols([*real, *system])
-    for soname in (TORCH_CUDA, *NVIDIA, *EMPTY):
-        source = folder / f"{soname}.c"
-        definitions = (
-            _define(index, name, kind, soname) for index, (name, kind) in enumerate(sorted(needed[soname].items()))
-        )
-        source.write_text(PRELUDE + "".join(definitions))
-        # NVIDIA versions each symbol with its library's soname.
-        versioned = ["-Wl,--default-symver"] if soname in NVIDIA else []
-        link = ["-shared", "-fPIC", "-s", f"-Wl,-soname,{soname}", *versioned]
-        run("gcc", *link, source.name, "-o", soname, "-Wl,--as-needed", "-lstdc++", cwd=folder)
-    return [folder / soname for soname in (TORCH_CUDA, *NVIDIA, *EMPTY)]
+    return [_write_library(soname, needed[soname], folder) for soname in (TORCH_CUDA, *NVIDIA)]
 
 
-def write_hip_names(c10_cuda: Path, folder: Path) -> Path:
-    """Build a library with the symbols of `c10_cuda`, as hipify would have spelled them."""
-    rows = re.findall(r" (\w) (_Z\w*c104cuda\w+)", run("nm", "--dynamic", "--defined-only", c10_cuda))
-    kinds = {_as_hip(name): "FUNC" if letter in "TW" else "OBJECT" for letter, name in rows}
-    kinds |= dict.fromkeys(_COMMON_CALLS, "FUNC")
-    source = folder / f"{HIP_NAMES}.c"
-    definitions = (_define(index, name, kind, HIP_NAMES) for index, (name, kind) in enumerate(sorted(kinds.items())))
+def write_hip_libraries(c10_cuda: Path, torch_cuda: Path, folder: Path) -> None:
+    """Build libraries that define what an extension may call in these two, with the names of ROCm's torch."""
+    rows = re.findall(r" (\w) (_Z\w*c104cuda\w+)", _defined_in(c10_cuda))
+    of_c10 = {_renamed(name, _as_hipified): "FUNC" if letter in "TW" else "OBJECT" for letter, name in rows}
+    # hipify leaves the namespace at::cuda as it is.
+    functions = re.findall(r" T (_ZNK?2at(?:4cuda|17CUDAGeneratorImpl)\w+)", _defined_in(torch_cuda))
+    of_torch = [_renamed(name, lambda part: _HIP_TYPES.get(part, part)) for name in functions]
+    _write_library(HIP[0], of_c10, folder)
+    _write_library(HIP[1], dict.fromkeys([*of_torch, *_ONLY_IN_ROCM], "FUNC"), folder)
+
+
+def _write_library(soname: str, kinds: dict[str, str], folder: Path) -> Path:
+    source = folder / f"{soname}.c"
+    definitions = (_define(index, name, kind, soname) for index, (name, kind) in enumerate(sorted(kinds.items())))
     source.write_text(PRELUDE + "".join(definitions))
-    run("gcc", "-shared", "-fPIC", "-s", source.name, "-o", HIP_NAMES, "-lstdc++", cwd=folder)
-    return folder / HIP_NAMES
+    # NVIDIA versions each symbol with its library's soname.
+    versioned = ["-Wl,--default-symver"] if soname in NVIDIA else []
+    link = ["-shared", "-fPIC", "-s", f"-Wl,-soname,{soname}", *versioned]
+    run("gcc", *link, source.name, "-o", soname, "-Wl,--as-needed", "-lstdc++", cwd=folder)
+    source.unlink()
+    return folder / soname
 
 
-def _as_hip(mangled: str) -> str:
+def _defined_in(library: Path) -> str:
+    return run("nm", "--dynamic", "--defined-only", library)
+
+
+def _as_hipified(name: str) -> str:
+    return _HIP_TYPES.get(name) or name.replace("cuda", "hip").replace("CUDA", "HIP")
+
+
+def _renamed(mangled: str, rename: Callable[[str], str]) -> str:
     """In a mangled symbol, each name follows its length."""
     parts, at = [], 0
     while part := _MANGLED_PART.match(mangled, at):
         at = part.end() + int(part[1] or 0)
-        name = mangled[part.end() : at]
-        name = _HIP_TYPES.get(name) or name.replace("cuda", "hip").replace("CUDA", "HIP")
+        name = rename(mangled[part.end() : at])
         parts.append(f"{len(name)}{name}" if name else part[0])
     return "".join(parts)
 

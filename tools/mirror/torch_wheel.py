@@ -49,7 +49,7 @@ from pathlib import Path
 
 def initialize():
     torch = Path(__file__).parent
-    own = [torch / "lib" / name for name in {(*stubs.EMPTY, stubs.HIP_NAMES)}]
+    own = [torch / "lib" / name for name in {stubs.HIP}]
     for library in (torch.parent / "_rocm_sdk_core/lib/libamdhip64.so.7", *own):
         if library.is_file():
             ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
@@ -108,11 +108,11 @@ def _fill(folder: Path, python: str, key: str) -> None:
             for name in cuda.namelist()
             if re.fullmatch(r"torch/lib/[^/]+\.so[.\d]*", name) and not name.startswith(LEFT_OUT)
         }
-        hip_names = stubs.write_hip_names(libraries["torch/lib/libc10_cuda.so"], scratch)
-        for stub in (*stubs.write_stubs(list(libraries.values()), scratch), hip_names):
-            libraries[f"torch/lib/{stub.name}"] = stub
-        # The headers are the same for every Python.
+        # These are the same for every Python.
+        hip = once(cache_dir() / f"hip-libraries-{key}", lambda new: _write_hip_libraries(cuda, new))
         headers = once(cache_dir() / f"hip-headers-{key}", lambda new: _hipify(cuda, new))
+        for stub in (*stubs.write_stubs(list(libraries.values()), scratch), *(hip / name for name in stubs.HIP)):
+            libraries[f"torch/lib/{stub.name}"] = stub
         files = libraries | {
             f"torch/include/{path.relative_to(headers)}": path for path in sorted(headers.rglob("*")) if path.is_file()
         }
@@ -138,6 +138,12 @@ def _members(cuda: zipfile.ZipFile, files: dict[str, Path]) -> Iterator[Member]:
         with cuda.open(entry) as content:
             mode = 0o755 if entry.external_attr >> 16 & 0o100 else 0o644
             yield Member(name.replace(INFO, f"torch-{VERSION}.dist-info"), content, mode)
+
+
+def _write_hip_libraries(cuda: zipfile.ZipFile, folder: Path) -> None:
+    c10, torch = (Path(cuda.extract(f"torch/lib/lib{name}_cuda.so", folder / "scratch")) for name in ("c10", "torch"))
+    stubs.write_hip_libraries(c10, torch, folder)
+    shutil.rmtree(folder / "scratch")
 
 
 def _hipify(cuda: zipfile.ZipFile, headers: Path) -> None:

@@ -20,11 +20,10 @@ _SECONDS = 900
 _STRAY_PACKAGES = re.compile(r"tests?|testing|docs?|examples?|benchmarks?|scripts|tools|setup|conftest|build|csrc|_.*")
 _NOT_FOR_USERS = re.compile(rf"{_STRAY_PACKAGES.pattern}|test_.*|main|cli")
 _WANTS_A_GPU = re.compile(
-    r"torch[./]cuda[./]|/triton/|\bGPUs?\b|\bdrivers?\b|\b(CUDA|HIP|ROCm)\b.*\b(available|required)\b|\b_Z\w*(hip|cuda)"
+    r"torch[./]cuda[./]|/triton/|\bGPUs?\b|\bdrivers?\b|\b(CUDA|HIP|ROCm)\b.*\b(available|required)\b"
 )
 _MISTAKES = ("NameError", "TypeError", "AttributeError", "KeyError", "SyntaxError")  # which no GPU would cure
 _MISSING_LIBRARY = re.compile(r"([\w.+-]+): cannot open shared object file")
-_MISSING_SYMBOL = re.compile(r"([^\s:]+): undefined symbol")
 # pybind11 says this when we import two builds of one module, of which the package itself would pick one.
 _ALREADY_REGISTERED = "is already registered"
 
@@ -115,11 +114,7 @@ class Trial:
             return self._judge_missing_module(module, message)
         if library := _MISSING_LIBRARY.search(error):
             return self._judge_missing_library(library[1], message, had_torch=facts["had_torch"])
-        if symbol := _MISSING_SYMBOL.search(error):
-            path = symbol[1].removeprefix(f"{self.site}/")
-            excused = any(each.path == path and each.symbols == "not checked" for each in self.report.libraries)
-        else:
-            excused = _wants_a_gpu(facts, self.site) or _ALREADY_REGISTERED in error
+        excused = _wants_a_gpu(facts, self.site) or _ALREADY_REGISTERED in error
         return Outcome(not_checked=message) if excused else Outcome(problem=message)
 
     def _judge_missing_module(self, module: str, message: str) -> Outcome:

@@ -18,13 +18,7 @@ _HEADERS = (
 )
 _LOADER = Provider("system", (r"ld-linux[\w-]*\.so\.\d", r"ld64\.so\.\d"))
 _TORCH = (
-    # These only load other libraries, and define nothing themselves.
-    Provider("torch", (r"lib(shm|torch|torch_global_deps)\.so",)),
-    Provider(
-        "torch",
-        (r"lib(c10|torch_cpu|torch_python)\.so",),
-        r"_Z[A-Z]*(2at|3c10|4c10d|5torch|6caffe2|8pybind11|\d+THP).*|THP.*|aoti_torch_.*|torch_.*",
-    ),
+    Provider("torch", (r"lib(c10|shm|torch|torch_cpu|torch_global_deps|torch_python)\.so",)),
     # The OpenMP runtime that torch brings.
     Provider("torch", (r"libgomp(-\w+)?\.so(\.1)?", r"libomp\.so"), r"(GOMP|omp|__kmpc)_.*"),
 )

@@ -1,6 +1,5 @@
 """Whether each undefined symbol is defined where the loader will look for it."""
 
-import functools
 import itertools
 import re
 import sysconfig
@@ -18,8 +17,6 @@ from apex_wheels.binary.window import Malformed, Window
 from apex_wheels.system.findings import Findings, listing
 
 _INTERPRETER_SYMBOL = re.compile(r"_?Py[A-Z_]")
-_LINKER_SYMBOLS = frozenset({"_init", "_fini", "_end", "_edata", "__bss_start"})
-_EMPTY_BYTES = 2**20  # a library that defines nothing is far smaller
 # `import torch` loads this one and its needs globally, so they serve every extension.
 _GLOBAL_LIBRARY = "libtorch_global_deps.so"
 _MULTIARCH = sysconfig.get_config_var("MULTIARCH") or ""
@@ -31,10 +28,6 @@ class _Loaded:
     needed: tuple[str, ...]
     exports: frozenset[str]
 
-    @property
-    def is_empty(self) -> bool:
-        return self.exports <= _LINKER_SYMBOLS
-
 
 class SymbolResolver:
     def __init__(self, binaries: Sequence[Binary], library_dirs: Sequence[Path], preloaded: Sequence[str] = ()) -> None:
@@ -43,7 +36,6 @@ class SymbolResolver:
         for folder, pattern in itertools.product(library_dirs, preloaded):
             self._preloaded += [path.name for path in folder.glob(pattern)]
         self._binaries = binaries
-        self._given_dirs = library_dirs
         self._dirs = list(library_dirs)  # grows by the search paths of each library that is read
         self._loaded: dict[str, _Loaded] = {}
         for binary in binaries:
@@ -62,16 +54,14 @@ class SymbolResolver:
             findings.problems.append(f"{binary.path} needs {listing(absent)}, which this torch lacks.")
             return "missing"
 
-        undefined, unreadable = self._search(binary, wanted)
-        if undefined:
-            unreadable += self._empty_libraries
-        # A library that cannot be read here, such as the driver's, may define the symbols that look like its own.
-        excused = {name: {symbol for symbol in undefined if _may_define(name, symbol)} for name in unreadable}
+        undefined, not_here = self._search(binary, wanted)
+        # A library that is absent here, such as the driver's, may define the symbols that look like its own.
+        excused = {name: {symbol for symbol in undefined if _may_define(name, symbol)} for name in not_here}
         unknown = {symbol for symbols in excused.values() for symbol in symbols}
         if unknown:
             blamed = [name for name, symbols in excused.items() if symbols]
             findings.not_checked.append(
-                f"{binary.path}: {len(unknown)} undefined symbol(s) may be in {listing(blamed)}, empty or absent here."
+                f"{binary.path}: {len(unknown)} undefined symbol(s) may be in {listing(blamed)}, which is absent here."
             )
         if missing := undefined - unknown:
             findings.problems.append(
@@ -81,20 +71,8 @@ class SymbolResolver:
             return "missing"
         return "not checked" if unknown else "resolved"
 
-    @functools.cached_property
-    def _empty_libraries(self) -> list[str]:
-        """Stubs that define nothing. The linker drops a need that binds no symbol, so `_search` may not meet them."""
-        names = []
-        for folder in self._given_dirs:
-            for path in folder.glob("*.so*"):
-                if provider_of(path.name) and path.is_file() and path.stat().st_size < _EMPTY_BYTES:
-                    library = self._load(path.name)
-                    if library and library.is_empty:
-                        names.append(path.name)
-        return names
-
     def _search(self, binary: Binary, wanted: set[str]) -> tuple[set[str], list[str]]:
-        """Returns the symbols that no library in reach defines, and the libraries that are empty or absent."""
+        """Returns the symbols that no library in reach defines, and the libraries that are absent."""
         queue = deque(binary.linkage.needed)
         if self._load(_GLOBAL_LIBRARY):
             queue.append(_GLOBAL_LIBRARY)
@@ -102,7 +80,7 @@ class SymbolResolver:
         # A library also sees the symbols of the one that loads it. torch's SHMEM library depends on that.
         names = {binary.name, binary.linkage.soname}
         queue += [other.name for other in self._binaries if not names.isdisjoint(other.linkage.needed)]
-        undefined, unreadable, seen = wanted, [], set()
+        undefined, not_here, seen = wanted, [], set()
         while queue and undefined:
             name = queue.popleft()
             if name in seen:
@@ -112,9 +90,9 @@ class SymbolResolver:
             if library:
                 undefined = undefined - library.exports
                 queue += library.needed
-            if not library or library.is_empty:
-                unreadable.append(name)
-        return undefined, unreadable
+            else:
+                not_here.append(name)
+        return undefined, not_here
 
     def _load(self, soname: str) -> _Loaded | None:
         if soname not in self._loaded and "/" not in soname:

@@ -50,7 +50,7 @@ class Provider:
 
     kind: Literal["system", "torch", "runtime"]
     names: tuple[str, ...]
-    symbols: str | None = None  # a pattern for what they may define, used when they cannot be read
+    symbols: str | None = None  # a pattern for what they may define, used where they are absent
 
     def supplies(self, soname: str) -> bool:
         return any(re.fullmatch(name, soname) for name in self.names)

@@ -21,12 +21,7 @@ class CudaCode(GpuCode):
     other_sections = "__nv_relfatbin"
     target_prefixes = tuple(f"{prefix}_" for prefix in _PREFIXES.values())
     providers = (
-        Provider(
-            "torch",
-            (r"lib(c10|torch)_cuda(_linalg)?\.so", r"libtorch_nvshmem\.so"),
-            r"_Z[A-Z]*(2at|3c10|4c10d|5torch|6caffe2|3sdp)(6native.*|.*(cuda|CUDA|Cuda|nccl|NCCL|symmetric_memory).*)"
-            r"|(aoti_)?torch_.*cuda.*",
-        ),
+        Provider("torch", (r"lib(c10|torch)_cuda(_linalg)?\.so", r"libtorch_nvshmem\.so")),
         Provider(
             "runtime",
             (

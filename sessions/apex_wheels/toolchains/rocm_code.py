@@ -55,12 +55,7 @@ class RocmCode(GpuCode):
     other_sections = r"\.llvm\.offloading|__CLANG_OFFLOAD_BUNDLE__.*"
     target_prefixes = ("gfx", "amdgcn")
     providers = (
-        Provider(
-            "torch",
-            (r"lib(c10|torch)_hip\.so", r"lib(caffe2_nvrtc|torch_rocshmem)\.so"),
-            r"_Z[A-Z]*(2at|3c10|4c10d|5torch|6caffe2|3sdp)"
-            r"(6native.*|.*(\dhip|HIP|cuda|CUDA|Cuda|nccl|NCCL|symmetric_memory).*)|(aoti_)?torch_.*cuda.*",
-        ),
+        Provider("torch", (r"lib(c10|torch)_hip\.so", r"lib(caffe2_nvrtc|torch_rocshmem)\.so")),
         Provider(
             "runtime",
             (
