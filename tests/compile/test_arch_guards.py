@@ -18,6 +18,8 @@ def guards(code):
         '{ | #if __CUDA_ARCH__ < 800 | printf("no"); __trap(); | #else | return g(x); | #endif',
         "{ | #if __CUDA_ARCH__ >= 750 | int i = threadIdx.x; | if (i < n) { out[i] = 1; } | #endif",
         "{ | #if __CUDA_ARCH__ >= 600 | atomicAdd(out, v); | #endif",
+        "{ | #if !__CUDA_ARCH__ == 0 | r = 1; | #endif",
+        "{ | #if (__CUDA_ARCH__ >= 800) != 0 | r = 1; | #endif",
     ],
 )
 def test_a_guard_with_nothing_in_its_place_is_found(code):

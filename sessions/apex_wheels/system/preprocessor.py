@@ -40,29 +40,28 @@ def holds(condition: str, macros: Macros) -> Truth:
 
 
 def _truth(node: ast.expr, macros: Macros) -> Truth:
-    match node:
-        case ast.UnaryOp(op=ast.Invert(), operand=operand):
-            truth = _truth(operand, macros)
-            return None if truth is None else not truth
-        case ast.BoolOp(op=connective, values=values):
-            decisive = isinstance(connective, ast.Or)
-            truths = [_truth(value, macros) for value in values]
-            if decisive in truths:
-                return decisive
-            return None if None in truths else not decisive
-        case ast.Compare(left=left, ops=[comparison], comparators=[right]) if type(comparison) in _COMPARISONS:
-            sides = _value(left, macros), _value(right, macros)
-            if any(side is None or side is True for side in sides):
-                return None
-            return bool(_COMPARISONS[type(comparison)](*sides))
     value = _value(node, macros)
     return None if value is None else bool(value)
 
 
 def _value(node: ast.expr, macros: Macros) -> int | bool | None:
+    """`True` is for a macro that is defined as some number which is not known."""
     match node:
         case ast.Constant(value=int(number)):
             return number
         case ast.Name(id=name):
             return macros.get(name)
+        case ast.UnaryOp(op=ast.Invert(), operand=operand):
+            truth = _truth(operand, macros)
+            return None if truth is None else int(not truth)
+        case ast.BoolOp(op=connective, values=values):
+            decisive = isinstance(connective, ast.Or)
+            truths = [_truth(value, macros) for value in values]
+            if decisive in truths:
+                return int(decisive)
+            return None if None in truths else int(not decisive)
+        case ast.Compare(left=left, ops=[comparison], comparators=[right]) if type(comparison) in _COMPARISONS:
+            sides = _value(left, macros), _value(right, macros)
+            if not any(side is None or side is True for side in sides):
+                return int(_COMPARISONS[type(comparison)](*sides))
     return None
