@@ -397,6 +397,44 @@ def novograd_gradients():
             optimizer.load_state_dict(saved)
 
 
+@program
+def novograd_gradients__in_another_order():
+    """Against a twin whose groups stay as they are. The gradients differ in size, and so do the norms."""
+    ours, theirs = twins(*(random(4) for _ in range(5)))
+    optimizer, twin = (fused("FusedNovoGrad", [{"params": each[:3]}, {"params": each[3:]}]) for each in (ours, theirs))
+
+    def lists():
+        return [group["params"] for group in optimizer.param_groups]
+
+    def save_and_load():
+        saved = reloaded(optimizer)
+        optimizer.load_state_dict(saved)
+
+    def replace_one():
+        index = next(index for index, each in enumerate(ours) if each is lists()[0][0])
+        old, ours[index] = ours[index], ours[index].detach().clone().requires_grad_()
+        lists()[0][0] = ours[index]
+        optimizer.state[ours[index]] = optimizer.state.pop(old)
+
+    def reverse():
+        lists()[0].reverse()
+
+    def move_one():
+        lists()[1].insert(0, lists()[0].pop(0))
+
+    turns = [[], [reverse], [reverse, save_and_load], [save_and_load, reverse], [move_one], [replace_one], []]
+    for number, events in enumerate(turns):
+        for event in events:
+            event()
+        for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+            is_idle = (number, index) == (3, 0)
+            other.grad = None if is_idle else random(4) * 3**index
+            one.grad = None if is_idle else other.grad.clone()
+        optimizer.step()
+        twin.step()
+        same(ours, theirs)
+
+
 def both_passes(ours, theirs, *tensors, tolerance=1e-3):
     results = []
     for function in (ours, theirs):

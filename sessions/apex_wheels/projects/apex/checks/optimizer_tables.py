@@ -89,6 +89,7 @@ def _lives(kind: Optimizer) -> Rows:
             "event": events.setting("lr", 0.1),
         },
         "parameters that move in memory": {"moving": True},
+        "parameters in another order": {**_REORDERED, "once": True, "unusual": True},
     }
     if kind is SGD:
         rows["momentum turned on later"] = {"options": {"lr": 0.1}, "event": events.setting("momentum", 0.9)}

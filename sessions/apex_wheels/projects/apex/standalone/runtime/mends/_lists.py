@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import TOO_MANY, Function, Tensor, mends, replace
-from ._optimizers import for_parameters, identities, when_cast
+from ._optimizers import all_in, for_parameters, identities, when_cast
 
 Lists = Sequence[Sequence[Tensor]]
 
@@ -151,7 +151,7 @@ def spare_lambs_norm(module: Any) -> None:
 
 
 def _give_usual_lists(groups: Lists) -> bool:
-    parameters = [each for group in groups for each in group]
+    parameters = all_in(groups)
     return _have_usual_sizes(parameters) and len({each.dtype for each in parameters if each.itemsize == 2}) < 2
 
 

@@ -30,6 +30,10 @@ def _reader(count: int) -> Function:
     return (ctypes.c_char * (count * _POINTER)).from_address
 
 
+def all_in(groups: Iterable[Iterable[Tensor]]) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group]
+
+
 def when_cast(parameters: Iterable[Tensor], forget: Function) -> list[Any]:
     """Watchers that call `forget` once a parameter is cast. That keeps its identity, but frees its memory."""
     return [weakref.ref(each.untyped_storage(), forget) for each in parameters if each.layout == torch.strided]
@@ -51,7 +55,7 @@ def for_parameters(optimizer: Any, question: Function, glance: Function = _seen_
     known = answers.get(question)
     if known is None or known[0] != key:
         # This list keeps the parameters alive, so that no other can take the identity of one.
-        parameters = [each for group in groups for each in group]
+        parameters = all_in(groups)
         is_lazy = torch.nn.parameter.is_lazy
         if any(map(is_lazy, parameters)):  # It has no shape or memory yet, and can get them at any time.
             return question([[each for each in group if not is_lazy(each)] for group in groups])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import Function, Tensor, around, mends, replace
-from ._optimizers import for_parameters
+from ._optimizers import all_in, for_parameters
 
 # Attributes of an optimizer.
 _SEEN = "_mends_versions"  # the parameters of its last step, and how often each had been written to
@@ -42,13 +42,9 @@ def _step(upstream: Function) -> Function:
     return step
 
 
-def _all_in(groups: list[list[Tensor]]) -> list[Tensor]:
-    return [parameter for group in groups for parameter in group]
-
-
 def _follow_changes(optimizer: Any) -> None:
     """torch counts each write to a parameter, but not those of apex's kernel."""
-    parameters = for_parameters(optimizer, _all_in)  # This is another list once they move, or get other memory.
+    parameters = for_parameters(optimizer, all_in)  # This is another list once they move, or get other memory.
     versions = list(map(_version, parameters))
     seen_parameters, seen_versions = getattr(optimizer, _SEEN, (None, None))
     if parameters is not seen_parameters or versions != seen_versions:

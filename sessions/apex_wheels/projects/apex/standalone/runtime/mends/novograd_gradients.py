@@ -1,8 +1,8 @@
-"""FusedNovoGrad takes gradients that are missing in some steps.
+"""FusedNovoGrad keeps each running norm with its parameter, when gradients are missing or parameters are reordered.
 
 Upstream keeps a group's running norms in the order of the parameters that had a gradient in the first step. Here the
 norms of idle parameters wait in the group's `idle_norms`, which is saved with it.
-Check: "novograd: *, a *gradient that*".
+Checks: "novograd: *, a *gradient that*" and "novograd: *, parameters in another order".
 """
 
 import math
@@ -10,15 +10,33 @@ from typing import Any
 
 import torch
 
-from . import Function, Tensor, mends, replace
-from ._optimizers import evaluated
+from . import Function, Tensor, around, mends, replace
+from ._optimizers import evaluated, identities
+
+Group = dict[str, Any]
 
 _NORMS, _IDLE = "exp_avg_sq", "idle_norms"  # the second is by position, with None for no gradient so far
+_SEEN = "_mends_groups"  # an attribute of an optimizer: what `_follow_moves` last saw
 
 
 @mends("apex.optimizers.fused_novograd")
 def install(module: Any) -> None:
-    replace(getattr(module, "FusedNovoGrad", None), "step", _step)
+    novograd = getattr(module, "FusedNovoGrad", None)
+    replace(novograd, "step", _step)
+    around(novograd, "state_dict", _save)
+    around(novograd, "load_state_dict", _load)
+
+
+def _save(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+    _follow_moves(optimizer)
+    return upstream(optimizer, *arguments, **options)
+
+
+def _load(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+    result = upstream(optimizer, *arguments, **options)
+    vars(optimizer).pop(_SEEN, None)
+    _follow_moves(optimizer)
+    return result
 
 
 def _step(upstream: Function) -> Function:
@@ -26,6 +44,7 @@ def _step(upstream: Function) -> Function:
 
     def step(optimizer: Any, closure: Function | None = None, *arguments: Any, **options: Any) -> Any:
         closure, steps = closure and evaluated(closure), []
+        _follow_moves(optimizer)
         for group in optimizer.param_groups:
             steps.append(group.get("step"))
             if _IDLE not in group or not __debug__ or (group[_IDLE] and _has_woken(group)):
@@ -38,7 +57,30 @@ def _step(upstream: Function) -> Function:
     return step
 
 
-def _has_woken(group: dict[str, Any]) -> bool:
+def _follow_moves(optimizer: Any) -> None:
+    seen = vars(optimizer).setdefault(_SEEN, {})
+    orders = [identities(group["params"]) for group in optimizer.param_groups]
+    if orders != seen.get("orders"):
+        _deal_norms_again(seen.get("members", []), optimizer.state)
+        seen.update(orders=orders, members=[(group, list(group["params"])) for group in optimizer.param_groups])
+
+
+def _deal_norms_again(earlier: list[tuple[Group, list[Tensor]]], state: Any) -> None:
+    """`earlier` has each group with the parameters that it had. All norms become idle, until `_line_up` wakes them."""
+    started = [(group, parameters) for group, parameters in earlier if isinstance(group.get(_NORMS), list)]
+    by_place = [_norms_by_place(group, parameters, state) for group, parameters in started]
+    norm_of = {}
+    for (_, parameters), norms in zip(started, by_place, strict=True):
+        norm_of.update({id(parameters[index]): norm for index, norm in norms.items()})
+    for (group, _), norms in zip(started, by_place, strict=True):
+        group[_IDLE] = {}
+        for index, parameter in enumerate(group["params"]):
+            inherited = norms.get(index) if state.get(parameter) else None  # It was given its predecessor's state.
+            group[_IDLE][index] = norm_of.get(id(parameter), inherited)
+        group[_NORMS] = [old.new_empty(0) for old in group[_NORMS]]
+
+
+def _has_woken(group: Group) -> bool:
     return any(group["params"][index].grad is not None for index in group[_IDLE])
 
 
@@ -56,25 +98,37 @@ def _go_on(take_step: Function, optimizer: Any, steps: list[int | None]) -> Any:
         optimizer.param_groups = groups
 
 
-def _line_up(group: dict[str, Any], state: Any) -> None:
+def _line_up(group: Group, state: Any) -> None:
     parameters, kept = group["params"], group.get(_NORMS)
     idle = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
     if not isinstance(kept, list):  # before the first step, or in a source that keeps them in another way
         group[_IDLE] = dict.fromkeys(idle)
         return
-    if _IDLE not in group:  # in a checkpoint from an apex without this mend
-        group[_IDLE] = {index: None for index, parameter in enumerate(parameters) if not state.get(parameter)}
-    norms = dict(group[_IDLE])
-    for slot, old in enumerate(kept):  # for 16-bit parameters, then for float32 ones
-        members = [index for index, parameter in enumerate(parameters) if (parameter.itemsize > 2) == slot]
-        norms.update(zip([index for index in members if index not in group[_IDLE]], old.clone(), strict=False))
-        active = [index for index in members if parameters[index].grad is not None]
+    norms = _norms_by_place(group, parameters, state)
+    for slot, old in enumerate(kept):
+        active = [index for index in _places_in(slot, parameters) if parameters[index].grad is not None]
         new = [_norm_of(parameters[index], norms.get(index), group) for index in active]
         kept[slot] = torch.stack(new) if new else old.new_empty(0)
     group[_IDLE] = {index: norms.get(index) for index in idle}
 
 
-def _norm_of(parameter: Tensor, earlier: Tensor, group: dict[str, Any]) -> Tensor:
+def _norms_by_place(group: Group, parameters: list[Tensor], state: Any) -> dict[int, Tensor]:
+    idle = group.get(_IDLE)
+    if idle is None:  # in a checkpoint from an apex without this mend
+        idle = {index: None for index, parameter in enumerate(parameters) if not state.get(parameter)}
+    norms = dict(idle)
+    for slot, kept in enumerate(group[_NORMS]):
+        active = [index for index in _places_in(slot, parameters) if index not in idle]
+        norms.update(zip(active, kept.clone(), strict=False))
+    return norms
+
+
+def _places_in(slot: int, parameters: list[Tensor]) -> list[int]:
+    """Upstream keeps the norms of 16-bit parameters in slot 0, and those of float32 ones in slot 1."""
+    return [index for index, parameter in enumerate(parameters) if (parameter.itemsize > 2) == slot]
+
+
+def _norm_of(parameter: Tensor, earlier: Tensor, group: Group) -> Tensor:
     if earlier is not None:
         return earlier.to(parameter.device)
     if group["init_zero"] or not parameter.numel():

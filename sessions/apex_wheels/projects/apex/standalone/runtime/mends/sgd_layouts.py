@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import Function, Tensor, mends, replace
-from ._optimizers import evaluated, for_parameters
+from ._optimizers import all_in, evaluated, for_parameters
 
 
 @mends("apex.optimizers.fused_sgd")
@@ -20,7 +20,7 @@ def install(module: Any) -> None:
 
 
 def _unsupported(groups: list[list[Tensor]]) -> list[Tensor]:
-    others = (each for group in groups for each in group if not each.is_contiguous())
+    others = (each for each in all_in(groups) if not each.is_contiguous())
     return [each for each in others if not each.is_contiguous(memory_format=torch.channels_last)]
 
 
