@@ -17,6 +17,7 @@ import invoke
 from apex_wheels.cli.flags import SHARED_HELP, call_with_flags, flags_of
 from apex_wheels.system import process
 from apex_wheels.system.errors import ApexWheelsError, UsageError, explained
+from apex_wheels.system.model import Model
 from apex_wheels.system.redaction import redact
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -112,8 +113,11 @@ def say(text: str) -> None:
 
 def print_json(document: object) -> None:
     """Azure acts on `##vso[` wherever it stands in a line. Escaped, it is the same text to a JSON reader."""
-    text = redact(json.dumps(document, indent=2, default=str))
-    print(re.sub(r"#(?=#(vso)?\[)", r"\\u0023", text))
+    if isinstance(document, Model):  # An audit's report may have 27 MB, which pydantic writes many times as fast.
+        text = document.model_dump_json(indent=2, ensure_ascii=True)
+    else:
+        text = json.dumps(document, indent=2, default=str)
+    print(re.sub(r"#(?=#(vso)?\[)", r"\\u0023", redact(text)))
 
 
 def readable_size(size: int) -> str:

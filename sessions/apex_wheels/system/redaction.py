@@ -48,6 +48,7 @@ def redact(text: str) -> str:
 
 
 def _without_logins(text: str) -> str:
-    text = _USERINFO.sub(r"\1", text)
-    text = _PASSWORD.sub(r"\1@", text)
+    if "@" in text:  # The patterns are slow on a long text.
+        text = _USERINFO.sub(r"\1", text)
+        text = _PASSWORD.sub(r"\1@", text)
     return _QUERY_SECRET.sub(r"\1", text)

@@ -36,7 +36,7 @@ def audit(wheel: str, json: bool = False) -> None:
 
     report = audit_wheel(typed_path(wheel))
     if json:
-        print_json(report.model_dump(mode="json"))
+        print_json(report)
     else:
         say(f"{report.wheel}\nsha256 {report.sha256}")
         for section in (_gpu_code, _portability, _names, _size, _verdict):
