@@ -239,7 +239,8 @@ def test_a_cmake_recipe_sees_each_compile_once_however_it_is_started(tmp_path):
     job = SimpleNamespace(
         lock=SimpleNamespace(build=Build()),
         workspace=SimpleNamespace(cache=tmp_path),
-        recipe=SimpleNamespace(cpu_flags=(), host_flags=(), device_flags=()),
+        recipe=SimpleNamespace(host_flags=(), device_flags=()),
+        cpu_flags=(),
         family=family,
         toolchain=family.toolchain,
         project=Project("audio"),

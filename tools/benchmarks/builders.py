@@ -27,7 +27,7 @@ from tools.mirror.rehearse import targets_by_llvm
 REPOSITORY = Path(__file__).parents[2]
 JOBS = job_budget()
 _INVOKE = (sys.executable, "-m", "invoke", "-r", str(REPOSITORY))
-_WORK_KEPT = ("ccache", "precompiled", "hipified", "digests")  # in the cache, beside what was installed
+_WORK_KEPT = ("ccache", "precompiled", "digests")  # in the cache, beside what was installed
 _HOLDS_THE_KERNEL = """\
 import importlib.util, pathlib, sys, torch
 (library,) = pathlib.Path(importlib.util.find_spec("apex").origin).parent.glob("amp_C.*.so")

@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name, canonicalize_version, parse_wheel
 
 from apex_wheels.audit.archive import Archive
 from apex_wheels.system.findings import Findings, listing
+from apex_wheels.system.versions import applies_to
 
 _DIST_INFO = re.compile(r"([^/]+\.dist-info)/")
 _STRONG_HASHES = ("sha256", "sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
@@ -179,13 +180,8 @@ def _requirements(lines: list[str], problems: list[str]) -> list[Requirement]:
 
 def _applies(requirement: Requirement) -> bool:
     """Whether some Python would install it without extras. A marker that cannot be evaluated counts as true."""
-    if not requirement.marker:
-        return True
-    environments = (
-        {"python_version": f"3.{minor}", "python_full_version": f"3.{minor}.0", "extra": ""} for minor in range(9, 20)
-    )
     try:
-        return any(map(requirement.marker.evaluate, environments))
+        return any(applies_to(requirement, f"3.{minor}.0") for minor in range(9, 20))
     except (ValueError, KeyError, RecursionError):
         return True
 

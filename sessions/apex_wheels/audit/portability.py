@@ -9,7 +9,6 @@ from fnmatch import fnmatchcase
 from importlib.metadata import Distribution
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from apex_wheels.audit.binaries import Binary
@@ -21,6 +20,7 @@ from apex_wheels.binary.elf import is_host_library
 from apex_wheels.binary.window import Malformed
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.findings import listing
+from apex_wheels.system.versions import requirement_name
 from apex_wheels.toolchains import TOOLCHAINS, Toolchain
 
 _OLDEST_EARNED = "2.17"
@@ -196,7 +196,7 @@ def indirect_package_problem(
                     f"The wheel is for {toolchain.title}, but requires {vendor}'s {name}, through {direct}. If the "
                     f"project works without, name {direct} in the recipe's `drop_requirements`."
                 )
-            needed = {canonicalize_name(Requirement(line).name) for line in by_name[name].requires or ()}
+            needed = {requirement_name(line) for line in by_name[name].requires or ()}
             reached += sorted(needed - set(reached))
     return None
 

@@ -20,7 +20,7 @@ from apex_wheels.compile.cmake import cmake_environment, is_driven_by_cmake
 from apex_wheels.compile.explain import explain
 from apex_wheels.compile.extensions import extensions_environment
 from apex_wheels.compile.failure import FirstFailure
-from apex_wheels.compile.launching import START, Launcher, allowed_cpu_flags
+from apex_wheels.compile.launching import START, Launcher
 from apex_wheels.compile.linked import refuse_ready_made
 from apex_wheels.compile.programs import knows_only_cuda, surroundings
 from apex_wheels.compile.progress import changed_flags, compiled_files, dropped_flags, read_plan
@@ -31,6 +31,8 @@ from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.version import UNSTATED
 from apex_wheels.projects.apex.standalone import op_builder_ops
 from apex_wheels.records.manifest import CacheStats, Ops
+from apex_wheels.records.recipe import Recipe
+from apex_wheels.records.settings import Family
 from apex_wheels.system import process
 from apex_wheels.system.cores import job_budget
 from apex_wheels.system.errors import StageFailed, UsageError
@@ -56,7 +58,7 @@ def compile_tree(
         "host": inputs["host compiler"],
         "device": inputs["device compiler"] + inputs["host compiler"],  # whose C++ library it reads
     }
-    variables = _recipe_variables(job, version, scratch / "sdk")
+    variables = _recipe_variables(job.recipe, job.family, version, scratch / "sdk")
     knew_only_cuda = job.toolchain.needs_hipify and knows_only_cuda(job.recipe.folder_in(tree))
     with open_cache(job.config.compiler, job.workspace.cache) as cache:
         launcher = Launcher(job, tools, scratch, cache, job.config.compiler.jobs or job_budget(), identities)
@@ -77,7 +79,7 @@ def compile_tree(
     if complaint and job.config.compiler.cache != "none":
         logger.warning("%s: %s", job.title, complaint)
     unpacked = _unpack(wheel, scratch / "unpacked")
-    refuse_ready_made(job, unpacked)
+    refuse_ready_made(job.project.name, job.recipe, unpacked)
     if knew_only_cuda and not job.project.provides_torch:  # Other projects' authors have thought of AMD.
         refuse_missing_gpu_code(tree, job.recipe.empty_kernels)
     return Compiled(unpacked, ops, stats)
@@ -87,7 +89,7 @@ def requirements_of(job: Job, tools: Tools, tree: Path, log: Path) -> list[str]:
     """What the tree's backend asks for, besides `build-system.requires`. This writes beside the tree."""
     scratch = tree.parent
     launcher = Launcher(job, tools, scratch, CompilerCache(), 1, {"host": "", "device": ""})
-    variables = _recipe_variables(job, UNSTATED, scratch / "sdk")
+    variables = _recipe_variables(job.recipe, job.family, UNSTATED, scratch / "sdk")
     result = _run_driver(launcher, tree, variables, log, only_ask=True)
     if not result.ok:
         raise explain(launcher, tree, result, {})
@@ -103,7 +105,7 @@ def _run_driver(
     request = _request(launcher, tree, cmake=cmake, only_ask=only_ask)
     (scratch / files.DRIVER_REQUEST).write_text(json.dumps(request), encoding="utf-8")
     env = cmake_environment(launcher) if cmake else extensions_environment(launcher, tree)
-    env = surroundings(job, tools.python.scripts, tree, env | variables, cmake=cmake)
+    env = surroundings(job.recipe, job.family, tools.python.scripts, tree, env | variables, cmake=cmake)
     failure = FirstFailure(scratch, declares_extensions=not cmake)
     result = process.run(
         [tools.python.executable, START, "driver", scratch / files.DRIVER_REQUEST],
@@ -204,8 +206,8 @@ def _tell_of_changed_flags(job: Job, scratch: Path) -> None:
         )
 
 
-def _recipe_variables(job: Job, version: Version, sdk: Path) -> dict[str, str]:
-    recipe, targets = job.recipe, ";".join(job.family.targets)
+def _recipe_variables(recipe: Recipe, family: Family, version: Version, sdk: Path) -> dict[str, str]:
+    targets = ";".join(family.targets)
     facts = {"version": str(version), "local": version.local or "", "sdk": str(sdk), "targets": targets}
     filled = {name: _PLACEHOLDER.sub(lambda found: facts[found[1]], value) for name, value in recipe.env.items()}
     if Version(version.public) == UNSTATED:
@@ -264,7 +266,7 @@ def _backend_of(tree: Path) -> tuple[str, list[str]]:
 def _check_own_flags(job: Job) -> None:
     """A project's flags for a newer CPU are dropped, but those of the settings were typed on purpose."""
     typed = [*job.recipe.host_flags, *job.recipe.device_flags, *job.build.host_flags, *job.build.device_flags]
-    _, found = flags.for_any_cpu(typed, allowed_cpu_flags(job))
+    _, found = flags.for_any_cpu(typed, job.cpu_flags)
     if found:
         raise UsageError(
             f"With {' '.join(found)} from the settings, the wheel would need a newer CPU than its tag promises.",

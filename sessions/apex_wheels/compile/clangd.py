@@ -41,7 +41,7 @@ class DatabaseEntry(TypedDict):
 
 def write_database(job: Job, tools: Tools, tree: Path, *, finished: bool) -> None:
     """Files that a failed build did not get to keep their entries of the last one."""
-    originals, root, database = Originals.of(job, tree), _edited_in(job), job.result.path / DATABASE
+    originals, root, database = Originals.of(job.source, tree), _edited_in(job), job.result.path / DATABASE
     lasting = functools.cache(lambda path: _lasting(Path(path), tree, root, job.result.path / _COPIES))
     entries: dict[str, DatabaseEntry] = {}
     if not finished:
@@ -55,7 +55,7 @@ def write_database(job: Job, tools: Tools, tree: Path, *, finished: bool) -> Non
 
     files = project_files(tree.parent)
     by_folder: dict[Path, list[str]] = {}
-    everywhere = _flags_for_all(job, tools) if files else []
+    everywhere = _flags_for_all(tools, job.workspace.cache) if files else []
     for file in files:
         if name := originals.name_of(Path(file["directory"], file["source"])):
             for_gpu = job.toolchain.clangd_flags(tools.sdk, job.family.targets) if file["role"] == "device" else []
@@ -107,7 +107,7 @@ def _gpu_sources(tree: Path) -> Iterator[Path]:
 
 
 def _edited_in(job: Job) -> Path:
-    return own_folder(job) or job.workspace.tree(job.project.name, branch_label(job.cell.torch))
+    return own_folder(job.source) or job.workspace.tree(job.project.name, branch_label(job.cell.torch))
 
 
 def _read(database: Path) -> list[DatabaseEntry]:
@@ -154,9 +154,9 @@ def _lasting(path: Path, tree: Path, root: Path, copies: Path) -> Path | None:
     return Path(shutil.copytree(real, copy, symlinks=True) if real.is_dir() else shutil.copy(real, copy))
 
 
-def _flags_for_all(job: Job, tools: Tools) -> list[str]:
+def _flags_for_all(tools: Tools, cache: Path) -> list[str]:
     flags = tools.host.flags_for_clang(str(tools.host.pinned_folder))
-    if not (job.toolchain.needs_hipify and tools.python.torch):
+    if not (tools.toolchain.needs_hipify and tools.python.torch):
         return flags
     script, torch = Path(cuda_names.__file__), tools.python.torch
 
@@ -164,5 +164,5 @@ def _flags_for_all(job: Job, tools: Tools) -> list[str]:
         process.run([tools.python.executable, "-I", "-B", script, torch.folder, folder])
         return folder / cuda_names.NAMES
 
-    names = shared_environment(job.workspace.cache / "headers" / fingerprint(torch.version, sha256_of(script)), fill)
+    names = shared_environment(cache / "headers" / fingerprint(torch.version, sha256_of(script)), fill)
     return [*flags, "-I", str(names.parent), "-include", str(names)]

@@ -50,7 +50,7 @@ def _wrong_for_the_cell(job: Job, tree: Path, result: process.Finished) -> Stage
             f"The tree builds a wheel of {name}, not of {job.recipe.distribution}.",
             f"Set `distribution` under {table}. For a project without that table, `invoke recipe PATH` prints one.",
         )
-    advice = switch_advice(job, tree) or _PATCH
+    advice = switch_advice(job.project.name, job.recipe, tree) or _PATCH
     if plan.get("no_gpu_source"):
         return StageFailed(
             "Stopped before compiling: setup.py declared no GPU source file, so the wheel would be for the CPU.",
@@ -93,7 +93,7 @@ def _compile_error(
 ) -> StageFailed:
     job, scratch = launcher.job, launcher.scratch
     lines = (result.stdout + result.stderr).splitlines()
-    originals = Originals.of(job, tree)
+    originals = Originals.of(job.source, tree)
     if file := failed_file(scratch):
         lines = lines_about(file, lines)
         folder = Path(file["directory"])

@@ -7,7 +7,7 @@ command is the same in every cell and on every machine, and so is the object tha
 from pathlib import Path
 
 from apex_wheels.compile.kept_headers import link_torch
-from apex_wheels.compile.launching import PYTHON_CONFIG, Launcher, allowed_cpu_flags
+from apex_wheels.compile.launching import PYTHON_CONFIG, Launcher
 from apex_wheels.compile.standalone import flags, passes
 from apex_wheels.compile.standalone.formats import CompilerPlan, ExtensionsPlan
 from apex_wheels.plan.tools import Tools
@@ -102,7 +102,7 @@ def _host_plan(launcher: Launcher, program: Path, vendor_flags: list[str], prefi
     if host.is_gcc:
         # gcc spends a sixth of its time collecting garbage that fits the memory budget anyway. The output is the same.
         hidden.append("--param=ggc-min-heapsize=1048576")
-    if host.pinned_folder and not allowed_cpu_flags(launcher.job):
+    if host.pinned_folder and not launcher.job.cpu_flags:
         hidden.append("-mneeded")  # notes the CPU that the code needs, for the audit to read
     return {
         "program": str(program),

@@ -68,7 +68,7 @@ class Launcher:
             "installed": installed_folders(cache),
             "own_code": fingerprint([sha256_of(STANDALONE / name) for name in _UNSEEN_BY_CACHE]),
             "objcopy": self.tools.host.objcopy,
-            "cpu_flags": list(allowed_cpu_flags(self.job)),
+            "cpu_flags": list(self.job.cpu_flags),
             "jobs": self.jobs,
             "slots": str(queues / "slots"),
             "turns": str(queues / "turns"),
@@ -153,7 +153,3 @@ def _compiled_library(source: Path, name: str, host: HostCompiler, cache: Path) 
     # A cache may be shared by machines with different glibcs.
     key = fingerprint(host.identity, sha256_of(source), platform.libc_ver())
     return shared_environment(cache / "compilers" / key, compile_into)
-
-
-def allowed_cpu_flags(job: Job) -> tuple[str, ...]:
-    return ("*",) if job.project.chooses_code_by_cpu else job.recipe.cpu_flags

@@ -7,8 +7,8 @@ from apex_wheels.binary.libraries import host_libraries
 from apex_wheels.compile.cmake import is_driven_by_cmake
 from apex_wheels.compile.progress import compiled_files
 from apex_wheels.compile.standalone.files import LINKED
-from apex_wheels.plan.job import Job
 from apex_wheels.plan.switches import switch_advice
+from apex_wheels.records.recipe import Recipe
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.findings import listing
@@ -17,13 +17,13 @@ from apex_wheels.system.workspace import sha256_of
 _CODE_SECTIONS = (".text", ".rodata", ".hip_fatbin", ".nv_fatbin")
 
 
-def refuse_ready_made(job: Job, unpacked: Path) -> None:
+def refuse_ready_made(project: str, recipe: Recipe, unpacked: Path) -> None:
     """Raise if the wheel holds a library from elsewhere.
 
     `unpacked` lies in the build's scratch folder, and is still as the project made it.
     """
-    scratch, allowed = unpacked.parent, job.recipe.ready_made_libraries
-    if is_driven_by_cmake(job.recipe, scratch / "tree") and compiled_files(scratch):  # CMake links without the launcher
+    scratch, allowed = unpacked.parent, recipe.ready_made_libraries
+    if is_driven_by_cmake(recipe, scratch / "tree") and compiled_files(scratch):  # CMake links without the launcher
         return
     linked = list((scratch / LINKED).glob("*"))
     libraries = {str(path.relative_to(unpacked)): path for path in host_libraries(unpacked)}
@@ -33,11 +33,12 @@ def refuse_ready_made(job: Job, unpacked: Path) -> None:
         ours = set(map(measure, linked)) if suspects else set()
         suspects = [name for name in suspects if not ours or measure(libraries[name]) not in ours]
     if suspects:
+        advice = switch_advice(project, recipe, scratch / "tree")
         raise StageFailed(
             f"The wheel holds {listing(suspects)}, which this build did not link. "
             "The project downloaded or copied that instead of compiling it.",
-            f"{switch_advice(job, scratch / 'tree')}If the wheel is meant to hold a library from elsewhere, "
-            f"name it in `ready_made_libraries` under [projects.{job.project}].",
+            f"{advice}If the wheel is meant to hold a library from elsewhere, "
+            f"name it in `ready_made_libraries` under [projects.{project}].",
         )
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from apex_wheels.compile.launching import STANDALONE
 from apex_wheels.compile.standalone.files import CELL, STAND_INS
-from apex_wheels.plan.job import Job
+from apex_wheels.records.recipe import Recipe
+from apex_wheels.records.settings import Family
 from apex_wheels.system.scripts import write_alias, write_script
 
 # Every builder has these, or cannot build at all.
@@ -43,12 +44,14 @@ echo "$*" | sed -E 's/.*--query-gpu[= ]([^ ]*).*/\\1/; s/,/, /g; s/compute_cap/{
 """
 
 
-def surroundings(job: Job, scripts: Path, tree: Path, env: Mapping[str, str], *, cmake: bool) -> dict[str, str]:
+def surroundings(
+    recipe: Recipe, family: Family, scripts: Path, tree: Path, env: Mapping[str, str], *, cmake: bool
+) -> dict[str, str]:
     """Lay the programs and the GPU's description out beside the tree. Returns `env`, changed to lead to them.
 
     `scripts` is the folder with the programs of the cell's Python.
     """
-    scratch, toolchain, targets = tree.parent, job.toolchain, job.family.targets
+    scratch, toolchain, targets = tree.parent, family.toolchain, family.targets
     stand_ins, site = scratch / STAND_INS, scratch / "site"
     gpu_programs = toolchain.gpu_programs(targets)
     for name, output in gpu_programs.items():
@@ -57,27 +60,27 @@ def surroundings(job: Job, scripts: Path, tree: Path, env: Mapping[str, str], *,
         if env.get(variable):
             write_alias(stand_ins / name, [env[variable]])
     # A project for CUDA alone builds its kernels only if it finds nvcc. CMake would go on to test that compiler.
-    pretends_cuda = toolchain.needs_hipify and not cmake and knows_only_cuda(job.recipe.folder_in(tree))
+    pretends_cuda = toolchain.needs_hipify and not cmake and knows_only_cuda(recipe.folder_in(tree))
     gpu = toolchain.gpu_properties(targets[0])
     variables = _pretend_cuda(scratch, env["PYTORCH_NVCC"], gpu) if pretends_cuda else {}
     cell = {
         "tree": str(tree),
         "targets": targets,
-        "chips": job.family.chips,
+        "chips": family.chips,
         "gpu": gpu,
         "gpu_programs": list(gpu_programs),
         "hip": toolchain.needs_hipify,
         "pretended_cuda": _PRETENDED_CUDA if pretends_cuda else None,
         # apex's builder guesses too, but the one macro that follows from its guess is put right with the target.
-        "targets_may_be_swapped": job.recipe.jit_loader,
+        "targets_may_be_swapped": recipe.jit_loader,
     }
     (scratch / CELL).write_text(json.dumps(cell), encoding="utf-8")
     site.mkdir()
     shutil.copyfile(STANDALONE / "cell_gpu.py", site / "sitecustomize.py")
-    programs = _link_programs(scratch / "programs", job.recipe.programs)
+    programs = _link_programs(scratch / "programs", recipe.programs)
     search_paths = {"PATH": [stand_ins, scripts, scratch / "sdk" / "bin", programs], "PYTHONPATH": [site]}
     for name, folders in search_paths.items():
-        of_the_recipe = [env[name]] if name in job.recipe.env else []
+        of_the_recipe = [env[name]] if name in recipe.env else []
         variables[name] = os.pathsep.join([*map(str, folders), *of_the_recipe])
     return {**env, **variables}
 

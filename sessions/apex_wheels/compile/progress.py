@@ -8,6 +8,7 @@ from pathlib import Path
 
 from apex_wheels.compile.standalone import files, flags
 from apex_wheels.compile.standalone.formats import BuildPlan, CompiledFile
+from apex_wheels.system.findings import first_of
 
 _NAMES_SHOWN = 3
 
@@ -23,8 +24,7 @@ def progress(scratch: Path) -> str:
 def _activity(scratch: Path) -> str:
     names, waiting = _running(scratch)
     if names:
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        return f"compiling {', '.join(names[:_NAMES_SHOWN])}{more}"
+        return f"compiling {first_of(names, _NAMES_SHOWN)}"
     if waiting:
         return "waiting for a compiler slot, which other builds on this machine hold"
     return "running the project's build script"

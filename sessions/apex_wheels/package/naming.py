@@ -10,19 +10,18 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from apex_wheels.package.wheel import is_pure
-from apex_wheels.plan.job import Job
 from apex_wheels.plan.version import Identity
 from apex_wheels.system.workspace import fingerprint, sha256_of
 
 
-def name_after_contents(job: Job, unpacked: Path, told: Identity, inputs: Mapping[str, str]) -> Version:
+def name_after_contents(
+    unpacked: Path, told: Identity, inputs: Mapping[str, str], style: str, *, pure: bool
+) -> Version:
     """`inputs` include the contents. The new digest replaces the one that the build was told."""
     final = replace(told, digest=fingerprint(dict(inputs)))
-    style = job.build.version_style
     restamp(unpacked, told.in_style(style), final.in_style(style))
     # A pure wheel's tag names no Python, so only the full version tells the cells apart.
-    return final.full() if is_pure(job, unpacked) else final.in_style(style)
+    return final.full() if pure else final.in_style(style)
 
 
 def contents_digest(unpacked: Path) -> str:

@@ -5,29 +5,33 @@ from collections.abc import Collection, Sequence
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from apex_wheels.plan.job import Job
+from apex_wheels.plan.torch_sources import TorchSource
+from apex_wheels.records.manifest import Manifest
 from apex_wheels.system.errors import StageFailed
+from apex_wheels.system.versions import applies_to
 
 
-def wheel_requirements(job: Job, declared: Sequence[str], *, is_pure: bool, uses_setuptools: bool) -> list[str]:
+def wheel_requirements(
+    manifest: Manifest, torch: TorchSource, declared: Sequence[str], *, is_pure: bool, uses_setuptools: bool
+) -> list[str]:
     """The lines of Requires-Dist. A pure-Python wheel is not bound to a build of torch."""
     requirements = {line: _parse(line) for line in declared}
     for requirement in requirements.values():
-        _check_torch(job, requirement)
-    ours = [] if is_pure else job.torch.wheel_requirements(job.family.chips)
+        _check_torch(manifest, torch.version, requirement)
+    ours = [] if is_pure else torch.wheel_requirements(manifest.family.chips)
     pinned = {_name(Requirement(line)) for line in ours}
 
     def is_kept(requirement: Requirement) -> bool:
         name = _name(requirement)
         if name == "torch":  # only the bare name says nothing that our pin does not
             return name not in pinned or str(requirement).lower() != name
-        replaced = name in pinned and _applies(requirement, job.cell.python)
-        return not (replaced or job.recipe.drops(name))
+        replaced = name in pinned and applies_to(requirement, manifest.python)
+        return not (replaced or manifest.recipe.drops(name))
 
-    siblings = {canonicalize_name(recipe.distribution) for recipe in job.lock.recipes.values()}
+    siblings = {canonicalize_name(recipe.distribution) for recipe in manifest.lock.recipes.values()}
     lines = [_by_name_if_ours(line, siblings) for line, requirement in requirements.items() if is_kept(requirement)]
-    lines += [*job.recipe.add_requirements, *ours]
-    names = {_name(requirement) for requirement in map(Requirement, lines) if _applies(requirement, job.cell.python)}
+    lines += [*manifest.recipe.add_requirements, *ours]
+    names = {_name(requirement) for requirement in map(Requirement, lines) if applies_to(requirement, manifest.python)}
     if uses_setuptools and not is_pure and "setuptools" not in names:  # few environments have it unasked
         lines.append("setuptools")
     return list(dict.fromkeys(lines))
@@ -42,13 +46,12 @@ def _by_name_if_ours(line: str, siblings: Collection[str]) -> str:
     return str(requirement)
 
 
-def _check_torch(job: Job, requirement: Requirement) -> None:
-    version = job.torch.version
-    if not (version and _name(requirement) == "torch" and _applies(requirement, job.cell.python)):
+def _check_torch(manifest: Manifest, version: str | None, requirement: Requirement) -> None:
+    if not (version and _name(requirement) == "torch" and applies_to(requirement, manifest.python)):
         return
     if requirement.url or not requirement.specifier.contains(version, prereleases=True):
         raise StageFailed(
-            f"{job.project} requires {requirement}, and this cell has torch {version}.",
+            f"{manifest.project} requires {requirement}, and this cell has torch {version}.",
             "Choose a torch that it supports with --torch, or another version of the project.",
         )
 
@@ -62,9 +65,3 @@ def _parse(line: str) -> Requirement:
 
 def _name(requirement: Requirement) -> str:
     return canonicalize_name(requirement.name)
-
-
-def _applies(requirement: Requirement, python: str) -> bool:
-    """Whether it holds for a Python such as 3.12, when no extra is asked for."""
-    facts = {"python_version": python, "python_full_version": f"{python}.99", "extra": ""}
-    return requirement.marker is None or requirement.marker.evaluate(facts)

@@ -19,11 +19,12 @@ from apex_wheels.package.loadable import import_torch_first, mend_search_paths
 from apex_wheels.package.requirements import wheel_requirements
 from apex_wheels.package.sbom import add_sbom
 from apex_wheels.plan.inputs import EPOCH
-from apex_wheels.plan.job import Job
+from apex_wheels.plan.metadata import project_name_of
 from apex_wheels.plan.switches import switch_advice
-from apex_wheels.plan.tools import Tools
-from apex_wheels.projects.base import UnpackedWheel
+from apex_wheels.plan.torch_sources import TorchSource
+from apex_wheels.projects import Project, project_named
 from apex_wheels.records.manifest import Manifest
+from apex_wheels.records.recipe import Recipe
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 
@@ -34,16 +35,16 @@ _USES_SETUPTOOLS = re.compile(
 _HEADERS = email.policy.default.clone(utf8=True, max_line_length=0, refold_source="none")
 
 
-def make_portable(job: Job, tree: Path, folder: Path, log: Path) -> None:
+def make_portable(project: Project, recipe: Recipe, tree: Path, folder: Path, log: Path) -> None:
     """Mend what would keep the unpacked wheel from loading elsewhere, and refuse what cannot be mended."""
     libraries = list(host_libraries(folder))
     mend_search_paths(libraries, log)
-    if not (job.recipe.jit_loader or job.project.provides_torch):  # apex's runtime sees to it
+    if not (recipe.jit_loader or project.provides_torch):  # apex's runtime sees to it
         import_torch_first(folder, libraries)
-    if not (job.recipe.pin == "related-commits" or job.project.provides_torch):  # their makers choose what ships
-        refuse_left_out_modules(job.recipe.folder_in(tree), folder)
-    if is_pure(job, folder):
-        _refuse_if_kernels_were_skipped(job, tree, folder)
+    if not (recipe.pin == "related-commits" or project.provides_torch):  # their makers choose what ships
+        refuse_left_out_modules(recipe.folder_in(tree), folder)
+    if is_pure(project, recipe, folder):
+        _refuse_if_kernels_were_skipped(project, recipe, tree, folder)
 
 
 def set_debug_info_aside(objcopy: str, folder: Path, results: Path, log: Path) -> None:
@@ -55,52 +56,36 @@ def set_debug_info_aside(objcopy: str, folder: Path, results: Path, log: Path) -
             debug_archive.add(symbols, f"{library.relative_to(folder)}.debug")
 
 
-def finish(job: Job, tools: Tools, folder: Path, version: Version, manifest: Manifest) -> dict[str, str]:
-    """Add our own files: what the project needs in order to run, and the bill of materials. Returns the mends."""
-    assert manifest.ops
-    torch = tools.python.torch
-    unpacked = UnpackedWheel(
-        folder=folder,
-        sdk_from_pip=tools.sdk.from_pip,
-        toolchain=job.toolchain,
-        targets=job.family.targets,
-        torch=torch,
-        cxx_standard=tools.cxx_standard if torch else None,
-        prebuilt=manifest.ops.prebuilt,
-        host_only=manifest.ops.host_only,
-        mends=job.recipe.mends,
-    )
-    mends = job.project.finish_wheel(unpacked) or {}
-    if not is_pure(job, folder):  # a pure wheel holds nothing that we compiled
-        add_sbom(folder, manifest, version)
-    return mends
-
-
-def pack(job: Job, folder: Path, version: Version, manifest: Manifest, platform_tag: str, log: Path) -> Path:
+def pack(
+    folder: Path, version: Version, manifest: Manifest, torch: TorchSource, platform_tag: str | None, log: Path
+) -> Path:
+    """A pure wheel has no `platform_tag`. It holds nothing that we compiled, so it gets no bill of materials."""
     (dist_info,) = folder.glob("*.dist-info")
-    pure = is_pure(job, folder)
-    _rewrite_metadata(job, dist_info, version, manifest, pure=pure)
-    if not pure:
-        python = f"cp{job.cell.python.replace('.', '')}"
+    _rewrite_metadata(dist_info, version, manifest, torch, pure=platform_tag is None)
+    if platform_tag:
+        add_sbom(folder, manifest, version)
+        python = f"cp{manifest.python.replace('.', '')}"
         _set_tag(dist_info, f"{python}-{python}-{platform_tag}")
-    stem = f"{canonicalize_name(job.recipe.distribution).replace('-', '_')}-{version}"
+    stem = f"{project_name_of(manifest.recipe.distribution)}-{version}"
     for special in (dist_info, *folder.glob("*.data")):
         special.rename(special.with_name(stem + special.suffix))
     return _zip(folder, log)
 
 
-def _rewrite_metadata(job: Job, dist_info: Path, version: Version, manifest: Manifest, *, pure: bool) -> None:
+def _rewrite_metadata(dist_info: Path, version: Version, manifest: Manifest, torch: TorchSource, *, pure: bool) -> None:
     assert manifest.ops
     metadata = _read_headers(dist_info / "METADATA")
-    if canonicalize_name(str(metadata["Name"])) != canonicalize_name(job.recipe.distribution):
-        raise StageFailed(f"The tree built a wheel of {metadata['Name']}, not of {job.recipe.distribution}.")
+    if canonicalize_name(str(metadata["Name"])) != canonicalize_name(manifest.recipe.distribution):
+        raise StageFailed(f"The tree built a wheel of {metadata['Name']}, not of {manifest.recipe.distribution}.")
     metadata.replace_header("Version", str(version))
     declared = [str(line) for line in metadata.get_all("Requires-Dist", [])]
     scripts = (script.read_bytes() for script in dist_info.parent.rglob("*.py"))
     uses_setuptools = manifest.ops.style == "jit" or any(map(_USES_SETUPTOOLS.search, scripts))
-    uses_setuptools &= not job.project.provides_torch  # torch itself says for which Pythons it needs them
+    uses_setuptools &= not project_named(
+        manifest.project
+    ).provides_torch  # torch itself says for which Pythons it needs them
     del metadata["Requires-Dist"]
-    for line in wheel_requirements(job, declared, is_pure=pure, uses_setuptools=uses_setuptools):
+    for line in wheel_requirements(manifest, torch, declared, is_pure=pure, uses_setuptools=uses_setuptools):
         metadata["Requires-Dist"] = line
     if manifest.jit_only:
         summary = f"JIT-only build: compiles its kernels on first use. {metadata['Summary'] or ''}"
@@ -133,24 +118,25 @@ def native_platform_tag() -> str:
     return re.sub(r"[-.]", "_", sysconfig.get_platform())
 
 
-def is_pure(job: Job, folder: Path) -> bool:
+def is_pure(project: Project, recipe: Recipe, folder: Path) -> bool:
     """Whether the project made a wheel for any platform, and that is true."""
-    if job.recipe.ops or job.project.provides_torch:
+    if recipe.ops or project.provides_torch:
         return False
     (dist_info,) = folder.glob("*.dist-info")
     tags = _read_headers(dist_info / "WHEEL").get_all("Tag", [])
     return all(str(tag).endswith("-any") for tag in tags) and not any(host_libraries(folder))
 
 
-def _refuse_if_kernels_were_skipped(job: Job, tree: Path, folder: Path) -> None:
+def _refuse_if_kernels_were_skipped(project: Project, recipe: Recipe, tree: Path, folder: Path) -> None:
     """A pure wheel may ship GPU sources, to compile them when they are first used."""
-    project, shipped = job.recipe.folder_in(tree), {path.name for path in folder.rglob("*")}
-    sources = [path.relative_to(project) for path in sorted(project.rglob("*")) if path.suffix in (".cu", ".hip")]
+    root, shipped = recipe.folder_in(tree), {path.name for path in folder.rglob("*")}
+    sources = [path.relative_to(root) for path in sorted(root.rglob("*")) if path.suffix in (".cu", ".hip")]
     skipped = [path for path in sources if path.name not in shipped and FOR_DEVELOPERS.isdisjoint(path.parts)]
-    if skipped and job.recipe.required_gpu_code:
+    if skipped and recipe.required_gpu_code:
+        advice = switch_advice(project.name, recipe, tree)
         raise StageFailed(
             f"The project has GPU sources such as {skipped[0]}, but it made a pure-Python wheel without them.",
-            f"{switch_advice(job, tree)}If that is meant, set `gpu_libraries = []` under [projects.{job.project}].",
+            f"{advice}If that is meant, set `gpu_libraries = []` under [projects.{project}].",
         )
 
 

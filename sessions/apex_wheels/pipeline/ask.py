@@ -28,7 +28,7 @@ def ask_backend(job: Job) -> BackendAnswer | None:
         job.torch.find_python(job.cell.python)  # Without its Python, a checkout would be wasted.
         with job.workspace.scratch(f"ask {job.title}") as scratch:
             tree = scratch / "tree"
-            check_out(job, tree)
+            check_out(job.project_source, tree)
             apply_patches(tree, job.patches)
             return _recall_or_ask(job, tree)
     except ApexWheelsError as error:

@@ -10,6 +10,7 @@ from apex_wheels.pipeline.journal import Journal, fresh_manifest
 from apex_wheels.plan.inputs import wheel_identity
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.late_pins import lock_for_wheel
+from apex_wheels.plan.tools import Tools
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.result import Result
 from apex_wheels.system.errors import ApexWheelsError
@@ -35,7 +36,7 @@ def build_cell(planned: Job, *, force: bool = False) -> Manifest:
 def _run_stages(journal: Journal, tree: Path) -> None:
     from apex_wheels.pipeline import audit, stages  # slow to import, and a reused wheel needs none
 
-    stages.confirm_lock(journal)
+    stages.lock(journal)
     history = stages.checkout(journal, tree)
     base_version = stages.patch(journal, tree)
     tools = stages.environment(journal)
@@ -70,9 +71,18 @@ def _reason_to_build(job: Job, previous: Result) -> str | None:
     try:
         tools = set_up(job)
         reason = reuse.reason_on_this_machine(job, tools, previous.manifest)
-        return reason or reuse.reason_in_siblings(job, tools, previous)
+        return reason or _reason_in_siblings(job, tools, previous)
     except (ApexWheelsError, OSError):  # the stage that meets this again puts it on record
         return "its environment is no longer as it was"
+
+
+def _reason_in_siblings(job: Job, tools: Tools, previous: Result) -> str | None:
+    """A sibling may have lost what the wheel imports. The build's own audit then puts that on record."""
+    if not (previous.wheel and job.lock.sources_of(job.cell).needs.get(job.project.name)):
+        return None
+    from apex_wheels.pipeline.import_trial import still_imports  # slow to import, and few projects need it
+
+    return None if still_imports(job, tools, previous.wheel) else "it no longer imports beside its siblings"
 
 
 def _reuse(job: Job, previous: Manifest, wheel: Path) -> Manifest:

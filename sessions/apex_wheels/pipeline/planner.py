@@ -185,7 +185,7 @@ def _refuse_withheld_inputs(job: Job) -> None:
     """Check only what a build reads. The lock has resolved the origins, and a test checks `smoke` itself."""
     recipe = {key: value for key, value in job.recipe if key != "smoke" and not key.endswith("origin")}
     source = job.lock.sources_of(job.cell).projects.get(job.project.name)
-    packages = job.lock.packages.get(job.lock.entry(job.cell).packages or "")
+    packages = job.lock.packages_if_locked(job.cell)
     without_links = packages and packages.changed(links={})
     refuse_withheld(recipe=recipe, build=job.lock.build, source=source, packages=without_links)
 

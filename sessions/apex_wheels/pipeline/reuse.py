@@ -25,18 +25,5 @@ def reason_on_this_machine(job: Job, tools: Tools, previous: Manifest) -> str | 
     return _as_reason(changed or outside.changes(job.result.path)[:_PATHS_SHOWN])
 
 
-def reason_in_siblings(job: Job, tools: Tools, previous: Result) -> str | None:
-    """A sibling may have lost what the wheel imports. The build's own audit then puts that on record."""
-    if not (previous.wheel and job.lock.sources_of(job.cell).needs.get(job.project.name)):
-        return None
-    from apex_wheels.audit import AUDIT_NAME, AuditReport  # These are slow to import, and few projects need them.
-    from apex_wheels.pipeline.import_trial import with_import_trial
-
-    report = AuditReport.read(job.result.path / AUDIT_NAME)
-    with job.workspace.scratch(f"siblings {job.title}") as scratch:
-        imports = with_import_trial(job, tools, previous.wheel, report, scratch / "import.log").ok
-    return None if imports else "it no longer imports beside its siblings"
-
-
 def _as_reason(changed: list[str]) -> str | None:
     return f"these changed: {', '.join(changed)}" if changed else None

@@ -103,6 +103,6 @@ def _outcome(result: Result) -> ProjectOutcome:
 
 def _taken_ready_made(job: Job, project: str) -> ProjectOutcome:
     """The outcome of Triton, and of PyTorch where only its pins were read."""
-    packages = job.lock.packages.get(job.lock.entry(job.cell).packages or "")
+    packages = job.lock.packages_if_locked(job.cell)
     version = packages and (packages.triton if project == TRITON else packages.torch)
     return ProjectOutcome(outcome="left out", version=version, reason="a ready-made wheel is used")

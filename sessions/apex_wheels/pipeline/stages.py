@@ -15,13 +15,14 @@ from apex_wheels.environment.tools import set_up
 from apex_wheels.package import naming, wheel
 from apex_wheels.pipeline.journal import Journal
 from apex_wheels.plan import inputs
-from apex_wheels.plan.credentials import refuse_withheld
 from apex_wheels.plan.job import Job
 from apex_wheels.plan.late_pins import lock_for_wheel
 from apex_wheels.plan.tools import Tools
 from apex_wheels.plan.version import History, Identity
+from apex_wheels.projects.base import UnpackedWheel
 from apex_wheels.records.manifest import TESTS_ARCHIVE, PatchOutcome, WheelFile
 from apex_wheels.records.recipe import Recipe
+from apex_wheels.records.settings import Build
 from apex_wheels.records.tree_state import AppliedPatch
 from apex_wheels.source import preflight
 from apex_wheels.source.checkout import UPSTREAM, base_version, check_out
@@ -31,28 +32,21 @@ from apex_wheels.source.patch import apply_patches, describe_patches
 from apex_wheels.source.tree_version import final_version
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import git
+from apex_wheels.system.interpreters import Interpreter
 from apex_wheels.system.workspace import sha256_of
 
 logger = logging.getLogger(__name__)
-_NOT_NEEDED_TO_BUILD = {"smoke", "origin", "nightly_origin", "cuda_origin", "triton_origin"}
 
 
-def confirm_lock(journal: Journal) -> None:
-    job = journal.job
+def lock(journal: Journal) -> None:
     with journal.stage("lock") as step:
-        refuse_withheld(
-            recipe=job.recipe.model_dump(exclude=_NOT_NEEDED_TO_BUILD),
-            source=job.source,
-            build=job.build,
-            packages=job.packages,
-        )
-        step.detail = f"torch {job.torch.version or 'from source'}"
+        step.detail = f"torch {journal.job.torch.version or 'from source'}"
 
 
 def checkout(journal: Journal, tree: Path) -> History:
     job = journal.job
     with journal.stage("checkout") as step:
-        history = check_out(job, tree, step.log)
+        history = check_out(job.project_source, tree, step.log)
         step.detail = f"{job.source.repo} {(job.source.commit or '')[:12]}{' with edits' if job.source.dirty else ''}"
     return history
 
@@ -64,8 +58,16 @@ def patch(journal: Journal, tree: Path) -> Version:
         journal.note(patches=tuple(map(_patch_outcome, applied)))
         step.detail = describe_patches(applied)
         _archive_tests(job.recipe, tree, journal.folder / TESTS_ARCHIVE)
-        preflight.check_tree(job, tree)
-        return base_version(job, tree)
+        preflight.check_tree(job.project_source, tree, _python_if_present(job))
+        return base_version(job.project_source, tree, job.cell.torch, job.toolchain)
+
+
+def _python_if_present(job: Job) -> Interpreter | None:
+    """A missing Python is for the environment stage to report."""
+    try:
+        return job.torch.find_python(job.cell.python)
+    except StageFailed:
+        return None
 
 
 def _patch_outcome(patch: AppliedPatch) -> PatchOutcome:
@@ -98,13 +100,13 @@ def environment(journal: Journal) -> Tools:
 def hipify(journal: Journal, tree: Path, tools: Tools) -> None:
     job = journal.job
     with journal.stage("hipify") as step:
-        if not job.toolchain.needs_hipify or job.recipe.hipify == "none":
+        if job.converter == "none":
             step.outcome = "not needed"
             return
-        if job.recipe.hipify == "script":
+        if job.converter == "script":
             report = hipify_by_script(tree, job.recipe.hipify_script, step.log)
         else:
-            report = run_hipify(job, tree, tools.python, step.log)
+            report = run_hipify(tree, tools.python, step.log)
         step.detail = report.summary()
 
 
@@ -130,24 +132,45 @@ def compile_tree(journal: Journal, tree: Path, tools: Tools, identity: Identity)
 def package(journal: Journal, tree: Path, unpacked: Path, tools: Tools, identity: Identity) -> None:
     job = journal.job
     with journal.stage("package") as step:
-        wheel.make_portable(job, tree, unpacked, step.log)
+        wheel.make_portable(job.project, job.recipe, tree, unpacked, step.log)
+        pure = wheel.is_pure(job.project, job.recipe, unpacked)
         if job.lock.build.debug_info:
             wheel.set_debug_info_aside(tools.host.objcopy, unpacked, journal.folder, step.log)
         journal.note(inputs=journal.manifest.inputs | {"contents": naming.contents_digest(unpacked)})
-        named = naming.name_after_contents(job, unpacked, identity, journal.manifest.inputs)
+        style = job.build.version_style
+        named = naming.name_after_contents(unpacked, identity, journal.manifest.inputs, style, pure=pure)
         version = final_version(job.recipe, named, unpacked)
         if job.project.provides_torch:
             journal.note(versions=tools.versions.changed(torch=str(version)))
-        preflight.check_unpacked(job, tree, unpacked, tools.python)
-        mends = wheel.finish(job, tools, unpacked, version, journal.manifest)
-        packed = wheel.pack(job, unpacked, version, journal.manifest, _platform_tag(job, tools, unpacked), step.log)
+        preflight.check_unpacked(job.project_source, tree, unpacked, tools.python)
+        mends = _add_own_files(journal, tools, unpacked)
+        platform_tag = None if pure else _platform_tag(job.build, tools, unpacked)
+        packed = wheel.pack(unpacked, version, journal.manifest, job.torch, platform_tag, step.log)
         path = Path(shutil.move(packed, journal.folder))
         file = WheelFile(name=path.name, version=str(version), sha256=sha256_of(path), size=path.stat().st_size)
         journal.note(mends=mends, wheel=file)
         journal.note(lock=lock_for_wheel(job, path))
 
 
-def _platform_tag(job: Job, tools: Tools, unpacked: Path) -> str:
-    if job.lock.build.platform_tag != "manylinux":
+def _add_own_files(journal: Journal, tools: Tools, folder: Path) -> dict[str, str]:
+    """Add what the project needs in order to run. Returns the mends."""
+    job, ops, torch = journal.job, journal.manifest.ops, tools.python.torch
+    assert ops
+    unpacked = UnpackedWheel(
+        folder=folder,
+        sdk_from_pip=tools.sdk.from_pip,
+        toolchain=job.toolchain,
+        targets=job.family.targets,
+        torch=torch,
+        cxx_standard=tools.cxx_standard if torch else None,
+        prebuilt=ops.prebuilt,
+        host_only=ops.host_only,
+        mends=job.recipe.mends,
+    )
+    return job.project.finish_wheel(unpacked) or {}
+
+
+def _platform_tag(build: Build, tools: Tools, unpacked: Path) -> str:
+    if build.platform_tag != "manylinux":
         return wheel.native_platform_tag()
     return tools.host.platform_tag(earned_platform_tag(unpacked))

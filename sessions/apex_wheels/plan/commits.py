@@ -19,7 +19,6 @@ from apex_wheels.system.errors import ApexWheelsError, NotReady, StageFailed, Up
 from apex_wheels.system.git import git, head_of
 from apex_wheels.system.git_cache import GitCache
 from apex_wheels.system.memo import Memo
-from apex_wheels.system.model import read_toml
 from apex_wheels.toolchains import Toolchain
 
 logger = logging.getLogger(__name__)
@@ -147,7 +146,7 @@ class Commits:
             return self._tip(origin, choice.ref, recipe.shallow).changed(chosen_by="user")
         if pin:
             # The pin names an origin too. One that the user has set, such as a mirror, comes first.
-            is_packaged = recipe.origin == _packaged_origin(choice.project)
+            is_packaged = recipe.origin == project_named(choice.project).recipe_table().get("origin")
             repo = choice.origin or (pin.origin if is_packaged else recipe.origin)
             return Source(repo=repo, commit=pin.commit, branch=pin.branch, chosen_by="pin")
         source = self._tip(origin, self._ref_of_recipe(recipe, origin, branch), recipe.shallow)
@@ -177,8 +176,3 @@ class Commits:
 
 def _origin(recipe: Recipe, branch: str) -> str:
     return recipe.nightly_origin if branch == NIGHTLY and recipe.nightly_origin else recipe.origin
-
-
-def _packaged_origin(project: str) -> str | None:
-    file = project_named(project).recipe_file
-    return str(read_toml(file)["projects"][project].get("origin", "")) if file.exists() else None

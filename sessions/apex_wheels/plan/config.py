@@ -112,8 +112,7 @@ class Config(Model):
 
     def series_in_use(self) -> set[str]:
         """The patch series that some project takes on some branch, or would take with its packaged recipe."""
-        packaged = (read_toml(project.recipe_file)["projects"][project.name] for project in PROJECTS)
-        found = {series for recipe in packaged for series in recipe.get("series", ())}
+        found = {series for project in PROJECTS for series in project.recipe_table().get("series", ())}
         for (name, recipe), branch in itertools.product(self.projects.items(), self.torch):
             found.update(series_names(name, recipe, branch))
         for word, branch in itertools.product(self.matrix.projects, self.torch):

@@ -13,6 +13,7 @@ from apex_wheels.plan.ignored_files import BUILD_OUTPUT, IgnoredFiles, sort_igno
 from apex_wheels.records.lock import Source
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import UsageError
+from apex_wheels.system.findings import first_of
 from apex_wheels.system.git import NO_FILTERS, git, head_of, is_checkout, try_git
 from apex_wheels.system.git_cache import GitCache, Repository, kept_ref, refuse_large
 from apex_wheels.system.workspace import write_atomic
@@ -71,8 +72,7 @@ def _store(folder: Path, repository: Repository, recipe: Recipe | None) -> Sourc
 @functools.cache  # a watch takes a snapshot at each save
 def _mention(what: str, *names: str) -> None:
     if names:
-        more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
-        logger.info("%s: %s%s", what, ", ".join(names[:_NAMES_SHOWN]), more)
+        logger.info("%s: %s", what, first_of(names, _NAMES_SHOWN))
 
 
 @dataclass(frozen=True)

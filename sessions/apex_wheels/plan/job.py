@@ -1,8 +1,10 @@
 """One project in one cell, as a lock describes it. This is what the stages are handed."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from apex_wheels.plan.config import Config
+from apex_wheels.plan.project_source import ProjectSource
 from apex_wheels.plan.torch_sources import BuiltTorch, TorchSource, locked_source
 from apex_wheels.projects import Project
 from apex_wheels.records.cell import Cell
@@ -45,6 +47,10 @@ class Job:
         return sources[self.project.name]
 
     @property
+    def project_source(self) -> ProjectSource:
+        return ProjectSource(self.project, self.recipe, self.source, self.config.git_cache(self.workspace.cache))
+
+    @property
     def problem(self) -> Problem | None:
         """Why this job could not be locked."""
         return self.lock.problem_of(self.cell, self.project.name)
@@ -71,6 +77,16 @@ class Job:
     @property
     def toolchain(self) -> Toolchain:
         return self.family.toolchain
+
+    @property
+    def converter(self) -> Literal["torch", "script", "none"]:
+        """What turns the tree's CUDA into HIP."""
+        return self.recipe.hipify if self.toolchain.needs_hipify else "none"
+
+    @property
+    def cpu_flags(self) -> tuple[str, ...]:
+        """Patterns of the flags for newer CPUs that the build may use."""
+        return ("*",) if self.project.chooses_code_by_cpu else self.recipe.cpu_flags
 
     @property
     def result(self) -> ResultFolder:

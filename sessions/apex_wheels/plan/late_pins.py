@@ -15,7 +15,7 @@ from apex_wheels.records.lock import Lock
 from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import UpstreamError
 from apex_wheels.system.uv import UvPip
-from apex_wheels.system.versions import parse_requirement
+from apex_wheels.system.versions import requirement_name
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def lock_for_wheel(job: Job, wheel: Path) -> Lock:
     logger.info("%s: locking %s, which the wheel requires", job.title, ", ".join(lines))
     patience = job.config.environment.patience_seconds
     index = job.config.with_credentials(packages.index) if packages.index else None
-    names = {canonicalize_name(parse_requirement(line).name) for line in lines} - COPIED_BY_AMD
+    names = {requirement_name(line) for line in lines} - COPIED_BY_AMD
     # A name that the torch index knows may be a private package, for which no stranger's may stand in.
     is_private = index and any(map(TorchIndex(index, patience).files, sorted(names)))
     from_amd = [name for name in (*pins, *names) if index and only_from_torch_index(name)]

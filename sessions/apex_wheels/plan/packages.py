@@ -17,7 +17,7 @@ from apex_wheels.records.settings import NIGHTLY
 from apex_wheels.system.errors import NotReady
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.simple_index import BadFile, IndexFile, SimpleIndex
-from apex_wheels.system.versions import major_minor, parse_requirement, torch_age
+from apex_wheels.system.versions import applies_to, major_minor, parse_requirement, torch_age, without_marker
 
 _FROM_TORCH_INDEX = re.compile(r"torch|(pytorch-)?triton(-rocm)?|rocm|rocm-.*|amd-torch.*")
 # Their makers publish these on the default index too, which serves if a torch index has no version of them at all.
@@ -163,12 +163,8 @@ def requirements_in(metadata: bytes, origin: str) -> list[Requirement]:
 
 def applying(requirements: Iterable[Requirement], python: str, extra: str = "", but: Collection[str] = ()) -> list[str]:
     """The requirements that hold for this Python, as lines without markers. `but` names projects to leave out."""
-    facts = {"python_version": ".".join(python.split(".")[:2]), "python_full_version": python, "extra": extra}
-    return [
-        str(each).removesuffix(f"; {each.marker}").strip()
-        for each in requirements
-        if canonicalize_name(each.name) not in but and (not each.marker or each.marker.evaluate(facts))
-    ]
+    wanted = (each for each in requirements if canonicalize_name(each.name) not in but)
+    return [without_marker(each) for each in wanted if applies_to(each, python, extra)]
 
 
 def in_branch(version: Version, branch: str) -> bool:

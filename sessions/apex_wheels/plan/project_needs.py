@@ -14,7 +14,7 @@ from apex_wheels.projects import project_named
 from apex_wheels.records.lock import Patch
 from apex_wheels.records.recipe import Recipe
 from apex_wheels.system.errors import UsageError
-from apex_wheels.system.versions import parse_requirement
+from apex_wheels.system.versions import parse_requirement, requirement_name
 
 _OF_THE_CELL = ("torch", *PINNED_BY_TORCH)
 _CHANGES_METADATA = re.compile(rb"(?m)^\+\+\+ .*/(setup\.py|setup\.cfg|pyproject\.toml|[^/\n]*\.txt)\s")
@@ -59,7 +59,7 @@ def needs_of(
     if answer.to_run:
         stated = RuntimeRequirements(tuple(map(parse_requirement, answer.to_run)), certain=False)
     ours = [canonicalize_name(each.distribution) for each in siblings]
-    to_build = {canonicalize_name(parse_requirement(line).name) for line in (*recipe.requires, *answer.to_build)}
+    to_build = {requirement_name(line) for line in (*recipe.requires, *answer.to_build)}
     if of_the_run := sorted(to_build.intersection(ours) - {"torch"}):
         raise UsageError(
             f"{project} asks for {', '.join(of_the_run)} while it is built, but a build cannot use our wheels.",
@@ -105,4 +105,4 @@ def _change_metadata(patches: Sequence[Patch]) -> bool:
 
 
 def _without(lines: Iterable[str], names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(line for line in lines if canonicalize_name(parse_requirement(line).name) not in names)
+    return tuple(line for line in lines if requirement_name(line) not in names)

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -28,7 +27,7 @@ from apex_wheels.system.clashes import find_clash
 from apex_wheels.system.errors import ApexWheelsError, NotReady, UpstreamError, UsageError
 from apex_wheels.system.memo import Memo
 from apex_wheels.system.model import read_toml
-from apex_wheels.system.versions import parse_requirement
+from apex_wheels.system.versions import RUNNING_PYTHON, parse_requirement
 from apex_wheels.system.workspace import Workspace, fingerprint
 
 logger = logging.getLogger(__name__)
@@ -170,10 +169,9 @@ class Resolver:
 
     def _ask_backends(self, cells: Sequence[Cell], ask: AskBackend) -> bool:
         """Ask in one cell of each branch, of the running Python if possible. Returns whether any backend answered."""
-        running = "{}.{}".format(*sys.version_info)
         asked = set()
         answered = False
-        for cell in sorted(cells, key=lambda cell: cell.python != running):
+        for cell in sorted(cells, key=lambda cell: cell.python != RUNNING_PYTHON):
             plan = self._plans[cell]
             if not (plan.packages and _can_use_answers(plan.packages)):
                 continue

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from apex_wheels.plan.job import Job
 from apex_wheels.plan.setup_script import SetupScript
+from apex_wheels.records.recipe import Recipe
 
 
-def switch_advice(job: Job, tree: Path) -> str:
+def switch_advice(project: str, recipe: Recipe, tree: Path) -> str:
     """Names the usual switches that the project reads and its recipe does not set. It is empty if there is none."""
-    path = job.recipe.folder_in(tree) / "setup.py"
+    path = recipe.folder_in(tree) / "setup.py"
     script = SetupScript(path.read_bytes() if path.is_file() else b"")
-    lines = [f'env.{name} = "{value}"' for name, value in script.switches.items() if job.recipe.env.get(name) != value]
-    return f"Its setup.py has a switch: set {' and '.join(lines)} under [projects.{job.project}]. " if lines else ""
+    lines = [f'env.{name} = "{value}"' for name, value in script.switches.items() if recipe.env.get(name) != value]
+    return f"Its setup.py has a switch: set {' and '.join(lines)} under [projects.{project}]. " if lines else ""

@@ -1,12 +1,11 @@
 """Which cell is meant when the user names none."""
 
 import os
-import sys
 
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.matrix import Selection, exclusion
 from apex_wheels.plan.torch_sources import configured_source
-from apex_wheels.system.versions import major_minor
+from apex_wheels.system.versions import RUNNING_PYTHON, major_minor
 from apex_wheels.toolchains import TOOLCHAINS
 
 
@@ -14,8 +13,7 @@ def for_this_machine(config: Config, selection: Selection, builds_torch: bool = 
     """Fill the open axes: the running Python, the newest torch release or the installed one, this machine's GPU."""
     pythons, branches, families = selection.pythons, selection.branches, selection.families
     if pythons is None:
-        running = "{}.{}".format(*sys.version_info)
-        pythons = (running,) if running in config.matrix.pythons else config.matrix.pythons[-1:]
+        pythons = (RUNNING_PYTHON,) if RUNNING_PYTHON in config.matrix.pythons else config.matrix.pythons[-1:]
     if families is None:
         families = (machine_family(config),)
     if branches is None and not builds_torch:

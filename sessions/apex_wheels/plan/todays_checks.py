@@ -1,10 +1,9 @@
 """What a wheel that is already built must pass today."""
 
 from apex_wheels.plan.config import Config
-from apex_wheels.projects import PROJECTS
+from apex_wheels.projects import project_named
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.smoke_spec import SmokeSpec
-from apex_wheels.system.model import read_toml
 
 
 def todays_checks(config: Config, manifest: Manifest) -> SmokeSpec:
@@ -13,7 +12,10 @@ def todays_checks(config: Config, manifest: Manifest) -> SmokeSpec:
     if recipe is None:
         return built
     today = recipe.smoke
-    if today == _packaged(manifest.project):  # the builder's settings overrode these, so only a new check is added
+    packaged = project_named(manifest.project).recipe_table().get("smoke", {})
+    if today == SmokeSpec.model_validate(
+        packaged
+    ):  # the builder's settings overrode these, so only a new check is added
         return built.changed(checks=today.checks | built.checks)
     return today.changed(
         imports=tuple(dict.fromkeys([*today.imports, *built.imports])),
@@ -21,8 +23,3 @@ def todays_checks(config: Config, manifest: Manifest) -> SmokeSpec:
         test_files=built.test_files | today.test_files,
         test_requires=tuple(dict.fromkeys([*today.test_requires, *built.test_requires])),
     )
-
-
-def _packaged(name: str) -> SmokeSpec:
-    files = [project.recipe_file for project in PROJECTS if project.name == name]
-    return SmokeSpec.model_validate(read_toml(files[0])["projects"][name].get("smoke", {}) if files else {})

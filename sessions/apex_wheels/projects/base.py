@@ -88,7 +88,9 @@ class Project:
         return Path(__file__).with_name(f"{self.name}.toml")
 
     def recipe_table(self) -> dict[str, Any]:
-        """The packaged recipe, without the user's settings."""
+        """The packaged recipe, without the user's settings. It is empty for a project of the user's own."""
+        if not self.recipe_file.exists():
+            return {}
         table: dict[str, Any] = read_toml(self.recipe_file)["projects"][self.name]
         return table
 

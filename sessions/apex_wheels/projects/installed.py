@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter
+from apex_wheels.system.versions import applies_to
 
 REINSTALL = "Install the wheel that fits; the line is below."
 
@@ -78,7 +79,10 @@ class InstalledProject:
     def lacking_for(self, extra: str) -> list[str]:
         """What one of its extras brings, directly or not, and this environment lacks. pip may only have warned."""
         lacking = []
-        pending = [each for each in self.requirements if _applies(each, extra) and not _applies(each, "")]
+        python = self.python.version
+        pending = [
+            each for each in self.requirements if applies_to(each, python, extra) and not applies_to(each, python)
+        ]
         seen = {self.name}
         for wanted in pending:  # the list grows as the loop runs
             if wanted.name in seen:
@@ -86,13 +90,8 @@ class InstalledProject:
             seen.add(wanted.name)
             version = self.python.installed(wanted.name)
             if version and wanted.specifier.contains(version, prereleases=True):
-                pending += [
-                    each for each in InstalledProject(self.python, wanted.name).requirements if _applies(each, "")
-                ]
+                further = InstalledProject(self.python, wanted.name).requirements
+                pending += [each for each in further if applies_to(each, python)]
             else:
                 lacking.append(f"{wanted.name}{wanted.specifier}")
         return lacking
-
-
-def _applies(requirement: Requirement, extra: str) -> bool:
-    return requirement.marker is None or requirement.marker.evaluate({"extra": extra})

@@ -14,6 +14,7 @@ from apex_wheels.publish.inventory import Inventory
 from apex_wheels.publish.resolvers import taken_instead
 from apex_wheels.publish.sets import Stock
 from apex_wheels.records.facts import Fact, judge, standing_failures
+from apex_wheels.system.findings import first_of
 
 _RIVALS_NAMED = 3
 
@@ -139,10 +140,9 @@ class Admission:
                     f"it needs {', '.join(lacking)}, and the index has no such wheel for its torch."
                 )
             elif rivals:
-                names = ", ".join(rival.name for rival in rivals[:_RIVALS_NAMED])
-                more = f" and {len(rivals) - _RIVALS_NAMED} more" if rivals[_RIVALS_NAMED:] else ""
+                names = first_of([rival.name for rival in rivals], _RIVALS_NAMED)
                 objections[entry.name] = (
-                    f"it will lose to {names}{more}, which others put in {self.inventory.index.folder}. "
+                    f"it will lose to {names}, which others put in {self.inventory.index.folder}. "
                     "`invoke yank` them, or publish to a root of your own."
                 )
         return objections

@@ -2,8 +2,6 @@
 
 import email.parser
 import re
-import zipfile
-import zlib
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,6 +21,7 @@ from apex_wheels.records import needs
 from apex_wheels.records.facts import Fact, Kind, Removal, Verdict, judge
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.smoke import SmokeRecord
+from apex_wheels.system.archives import DAMAGE, metadata_of_wheel
 from apex_wheels.system.errors import Refused
 from apex_wheels.system.model import Model, Name, Stored, Url
 
@@ -30,7 +29,6 @@ CATALOG_NAME = "_catalog.json"
 RECORDS = "_records/"  # no project's name starts with an underscore
 RECORD_KINDS = ("manifest", "smoke", "smoke-not-tested")
 ATTESTATION = "sigstore"  # one more kind of record, which a wheel may lack
-MAX_METADATA_BYTES = 16 * 2**20
 
 SmokeKind = Literal["smoke", "smoke-not-tested"]
 
@@ -331,15 +329,11 @@ def read_metadata(path: Path, name: str) -> bytes:
     """The METADATA of the wheel called `name`, if installers will accept it as that wheel's."""
     try:
         project, version, _, _ = parse_wheel_filename(name)
-        with zipfile.ZipFile(path) as archive:
-            found = [item for item in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", item.filename)]
-            if len(found) != 1 or found[0].file_size > MAX_METADATA_BYTES:
-                raise ValueError("it needs one METADATA file of at most 16 MiB")
-            metadata = archive.read(found[0])
+        metadata = metadata_of_wheel(path)
         headers = email.parser.BytesHeaderParser().parsebytes(metadata)
         if (canonicalize_name(str(headers["Name"])), Version(str(headers["Version"]))) != (project, version):
             raise ValueError(f"its METADATA says {headers['Name']} {headers['Version']}")
-    except (ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, *DAMAGE) as error:
         raise Refused(f"{name} is not a valid wheel: {error}") from None
     return metadata
 

@@ -16,6 +16,7 @@ from apex_wheels.records.manifest import Manifest
 from apex_wheels.records.public import private_places, public_manifest, public_smoke
 from apex_wheels.records.smoke import SmokeRecord
 from apex_wheels.system.errors import UsageError
+from apex_wheels.system.findings import first_of
 from apex_wheels.system.redaction import redact
 
 WAS_PUBLIC = "Anyone may have read it, so revoke any password or token that it held"
@@ -114,7 +115,7 @@ def _in_record(path: str, content: bytes) -> Leak | None:
     if not places and not holds_one(content):
         return None
     public = public_manifest(record) if isinstance(record, Manifest) else public_smoke(record)
-    named = ", ".join(places[:_PLACES_NAMED]) + (" and more" if places[_PLACES_NAMED:] else "")
+    named = first_of(places, _PLACES_NAMED)
     return Leak(path, f"write it again without {named or 'its logins'}. {WAS_PUBLIC}", public_form=public.to_bytes())
 
 

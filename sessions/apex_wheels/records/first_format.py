@@ -7,6 +7,7 @@ from packaging.requirements import Requirement
 
 from apex_wheels.records.facts import Fact
 from apex_wheels.records.smoke import SmokeRecord
+from apex_wheels.system.versions import applies_to, parse_requirement, without_marker
 
 _NUMBERED_TEST = re.compile(r"(?P<wheel>[0-9a-f]{16})-(?P<number>\d+)-(passed|failed)-[0-9a-f]+\.json")
 
@@ -29,8 +30,4 @@ def numbered_tests(folder: Path, sha256: str) -> list[tuple[Fact, SmokeRecord]]:
 
 def pin_without_marker(pin: Requirement, python: str) -> Requirement | None:
     """One lock held the pins of several Pythons, each with a marker. None if this pin is for another Python."""
-    if pin.marker is None:
-        return pin
-    if not pin.marker.evaluate({"python_version": python, "python_full_version": python}):
-        return None
-    return Requirement(str(pin).removesuffix(f"; {pin.marker}").strip())
+    return parse_requirement(without_marker(pin)) if applies_to(pin, python) else None

@@ -189,12 +189,15 @@ class Lock(Stored):
     def sources_of(self, cell: Cell) -> Sources:
         return self.sources[self.entry(cell).sources]
 
+    def packages_if_locked(self, cell: Cell) -> Packages | None:
+        return self.packages.get(self.entry(cell).packages or "")
+
     def packages_of(self, cell: Cell) -> Packages:
-        entry = self.entry(cell)
-        if entry.packages is None:
+        packages = self.packages_if_locked(cell)
+        if packages is None:
             problem = self.problem_of(cell)
             raise problem.error() if problem else UsageError(f"The lock has no packages for {cell.name}.")
-        return self.packages[entry.packages]
+        return packages
 
     def agrees_with(self, other: "Lock", cell: Cell) -> bool:
         """Whether wheels built from the two locks belong together."""
@@ -202,7 +205,7 @@ class Lock(Stored):
         def inputs(lock: Lock) -> object:
             sources = lock.sources_of(cell)
             commits = {name: (source.commit, source.tree) for name, source in sources.projects.items()}
-            packages = lock.packages.get(lock.entry(cell).packages or "")
+            packages = lock.packages_if_locked(cell)
             versions = packages and (packages.torch, packages.rocm, packages.triton)
             return commits, sources.patches, fingerprint(lock.build.model_dump()), versions
 

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 from apex_wheels.projects import torch_builder
 from apex_wheels.records.manifest import Manifest
 from apex_wheels.system.errors import StageFailed
+from apex_wheels.system.versions import applies_to
 
 _EXTRA = re.compile(r"""extra\s*==\s*["']([^"']+)""")
 
@@ -62,12 +63,10 @@ def sibling_distributions(manifest: Manifest, metadata: bytes) -> tuple[str, ...
 def _applying(lines: Iterable[str], manifest: Manifest, extras: Collection[str] = ()) -> list[Requirement]:
     """The requirements that hold in the wheel's Python with these extras, with canonical names."""
     full_version = manifest.versions.python if manifest.versions else manifest.python
-    facts = {"python_version": manifest.python, "python_full_version": full_version}
     try:
         requirements = [Requirement(line) for line in lines]
     except InvalidRequirement as error:
         raise StageFailed(f"{manifest.project} has a requirement that pip cannot read:\n{error}") from None
     for requirement in requirements:
         requirement.name = canonicalize_name(requirement.name)
-    cases = [facts | {"extra": extra} for extra in ("", *extras)]
-    return [each for each in requirements if each.marker is None or any(map(each.marker.evaluate, cases))]
+    return [each for each in requirements if any(applies_to(each, full_version, extra) for extra in ("", *extras))]

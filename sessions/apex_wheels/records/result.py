@@ -289,7 +289,7 @@ def _is_outdated(folder: ResultFolder, plan: Lock) -> bool:
     def inputs(lock: Lock) -> object:
         sources = lock.sources_of(folder.cell)
         source = sources.projects.get(name)
-        packages = lock.packages.get(lock.entry(folder.cell).packages or "")
+        packages = lock.packages_if_locked(folder.cell)
         settings = fingerprint(lock.recipes[name].model_dump(exclude={"smoke"}), lock.build.model_dump())
         return (
             source and (source.commit, source.tree),

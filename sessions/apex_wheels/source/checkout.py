@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from apex_wheels.plan.job import Job
+from apex_wheels.plan.project_source import ProjectSource
 from apex_wheels.plan.sdist import import_sdist
 from apex_wheels.plan.version import History
 from apex_wheels.records.settings import NIGHTLY
@@ -15,9 +15,9 @@ from apex_wheels.source.submodules import lay_in_submodules
 from apex_wheels.source.tree_version import stated_version
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import NO_FILTERS, git
-from apex_wheels.system.git_cache import Repository
 from apex_wheels.system.versions import major_minor
 from apex_wheels.system.workspace import write_atomic
+from apex_wheels.toolchains import Toolchain
 
 logger = logging.getLogger(__name__)
 BRANCH = "apex-wheels"
@@ -25,40 +25,33 @@ UPSTREAM = "refs/upstream"
 _NO_HISTORY = History(None, 0, datetime(2000, 1, 1, tzinfo=UTC))
 
 
-def repository_of(job: Job) -> Repository:
-    source, cache = job.source, job.config.git_cache(job.workspace.cache)
-    if job.recipe.shallow and source.chosen_by != "folder":
-        return cache.shallow(source.repo)
-    return cache.whole(source.repo)
-
-
-def check_out(job: Job, tree: Path, log: Path | None = None, *, with_history: bool = False) -> History:
-    repository = repository_of(job)
+def check_out(locked: ProjectSource, tree: Path, log: Path | None = None, *, with_history: bool = False) -> History:
+    repository, source = locked.repository, locked.source
     git(None, "init", "--quiet", "--template=", tree, log=log)
     git(tree, "config", "core.symlinks", "true")  # with the user's `false`, apex/csrc would be a text file
     write_atomic(tree / ".git" / "info" / "attributes", NO_FILTERS)
-    if job.source.commit:
+    if source.commit:
         git(tree, "config", HISTORY_SETTING, repository.path)
-        git(tree, "config", COMMIT_SETTING, job.source.commit)
-    tag = job.source.tag
-    with_history = bool(tag) or (with_history and not job.recipe.shallow)
-    history = repository.use(lambda: _fetch_into(tree, job, repository, log, with_history))
+        git(tree, "config", COMMIT_SETTING, source.commit)
+    tag = source.tag
+    with_history = bool(tag) or (with_history and not locked.recipe.shallow)
+    history = repository.use(lambda: _fetch_into(tree, locked, log, with_history))
     git(tree, "checkout", "--quiet", "-B", BRANCH, "FETCH_HEAD", log=log)
     git(tree, "update-ref", UPSTREAM, "HEAD")
     if tag:
-        tagged = str(job.source.tag_commit)
+        tagged = str(source.tag_commit)
         git(tree, "-c", "tag.gpgSign=false", "tag", "--annotate", "--message", tag, "--", tag, tagged)
-    if job.recipe.submodules:
-        lay_in_submodules(job, tree, log)
+    if locked.recipe.submodules:
+        lay_in_submodules(source, locked.cache, tree, log)
     return history
 
 
-def _fetch_into(tree: Path, job: Job, repository: Repository, log: Path | None, with_history: bool) -> History:
-    source = job.source
+def _fetch_into(tree: Path, locked: ProjectSource, log: Path | None, with_history: bool) -> History:
+    repository, source = locked.repository, locked.source
     if source.sha256:
         import_sdist(repository, source.sha256)
     elif source.commit:
-        repository.fetch(source.commit, f"{job.project} commit {source.commit}", log)
+        repository.fetch(source.commit, f"{locked.project} commit {source.commit}", log)
     if source.dirty and not repository.holds(str(source.tree)):
         raise StageFailed(
             f"This lock was made from uncommitted edits in {source.repo}, and this machine's cache does not hold them.",
@@ -68,20 +61,20 @@ def _fetch_into(tree: Path, job: Job, repository: Repository, log: Path | None, 
     if not source.commit:
         return _NO_HISTORY
     committed = int(git(repository.path, "show", "--no-patch", "--format=%ct", source.commit))
-    commits = 0 if job.recipe.shallow else int(git(repository.path, "rev-list", "--count", source.commit))
+    commits = 0 if locked.recipe.shallow else int(git(repository.path, "rev-list", "--count", source.commit))
     return History(source.commit, commits, datetime.fromtimestamp(committed, UTC))
 
 
-def base_version(job: Job, tree: Path) -> Version:
+def base_version(locked: ProjectSource, tree: Path, branch: str, toolchain: Toolchain) -> Version:
     """The tree's own version, once it is known to suit the torch branch."""
-    recipe = job.recipe
-    version, file = stated_version(job.project.name, recipe, recipe.folder_in(tree), job.source)
-    if recipe.pairs_with_torch and job.cell.torch != NIGHTLY and job.toolchain.primary:
-        paired = recipe.pairs_with_torch.replace("{minor}", str(major_minor(job.cell.torch)[1]))
+    recipe, source = locked.recipe, locked.source
+    version, file = stated_version(locked.project.name, recipe, recipe.folder_in(tree), source)
+    if recipe.pairs_with_torch and branch != NIGHTLY and toolchain.primary:
+        paired = recipe.pairs_with_torch.replace("{minor}", str(major_minor(branch)[1]))
         if version.release[:2] != major_minor(paired):
-            mismatch = f"{job.cell.torch} pairs with {job.project} {paired}, but {file} says {version}."
+            mismatch = f"{branch} pairs with {locked.project} {paired}, but {file} says {version}."
             # Upstream may move a pin before it raises the version. A later version is another release's commit.
-            if job.source.chosen_by == "pin" and version.release[:2] > major_minor(paired):
+            if source.chosen_by == "pin" and version.release[:2] > major_minor(paired):
                 raise StageFailed(mismatch, "The pin is wrong. Choose a commit yourself with --repo-hashtag.")
             logger.warning("%s The commit is built anyway, as version %s.", mismatch, version)
     return version

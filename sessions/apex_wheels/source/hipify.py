@@ -1,13 +1,13 @@
 """CUDA to HIP with the target torch's own hipify, or with the tree's own script, as a commit of its own."""
 
+import json
 import logging
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex_wheels.plan.job import Job
-from apex_wheels.source.conversion import convert
-from apex_wheels.source.leftovers import Leftover
+from apex_wheels.source.leftovers import Leftover, find_leftovers
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import git
@@ -16,6 +16,7 @@ from apex_wheels.system.workspace import fingerprint
 
 logger = logging.getLogger(__name__)
 HIPIFY_SUBJECT = "Hipify (generated: patch the originals)"
+_SCRIPT = Path(__file__).with_name("standalone") / "run_hipify.py"
 _SUFFIXES = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp")
 
 
@@ -36,12 +37,14 @@ class HipifyReport:
         return converted + [f"left over {found}" for found in self.leftovers]
 
 
-def hipify(job: Job, tree: Path, python: Interpreter, log: Path | None = None) -> HipifyReport:
+def hipify(tree: Path, python: Interpreter, log: Path | None = None) -> HipifyReport:
     sources = _read_sources(tree)
-    kept = job.workspace.cache / "hipified" / fingerprint(job.project.name, job.cell.torch)
-    conversion = convert(tree, sources, python, kept, log)
-    leftovers = [Leftover(*found) for found in conversion.leftovers]
-    converted = {original: new for original, new in sorted(conversion.outputs.items()) if new != original}
+    outputs = _run_torchs_hipify(tree, list(sources), python, log)
+    leftovers = []
+    for name, original in sources.items():
+        if name in outputs:
+            leftovers += find_leftovers(name, original, (tree / outputs[name]).read_text(encoding="utf-8"))
+    converted = {original: new for original, new in sorted(outputs.items()) if new != original}
     if not converted:
         _refuse_if_cuda(tree, "Hipify")
     report = HipifyReport(converted, leftovers, _commit(tree, log))
@@ -62,6 +65,26 @@ def hipify_by_script(tree: Path, script: str, log: Path | None = None) -> Hipify
         _refuse_if_cuda(tree, script)
         logger.warning("%s changed no file", script)
     return HipifyReport({}, [], commit, f"{script} changed {kinds.count('M')} files and added {kinds.count('A')}")
+
+
+def _run_torchs_hipify(tree: Path, names: list[str], python: Interpreter, log: Path | None) -> dict[str, str]:
+    """Returns the file that each was converted to."""
+    assert python.torch is not None
+    with tempfile.TemporaryDirectory() as scratch:
+        files, result = Path(scratch, "files.json"), Path(scratch, "result.json")
+        files.write_text(json.dumps(names), encoding="utf-8")
+        command: process.Command = [
+            python.executable,
+            "-I",
+            "-B",
+            "-Xutf8",
+            _SCRIPT,
+            python.torch.folder,
+            files,
+            result,
+        ]
+        process.run(command, cwd=tree, log=log)
+        return dict(json.loads(result.read_bytes()))
 
 
 def _refuse_if_cuda(tree: Path, converter: str) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from apex_wheels.plan.job import Job
 from apex_wheels.plan.metadata import project_name_of
-from apex_wheels.source.checkout import UPSTREAM, repository_of
+from apex_wheels.plan.project_source import ProjectSource
+from apex_wheels.source.checkout import UPSTREAM
 from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import git, try_git
@@ -27,47 +27,44 @@ _SNIFFED_BYTES = 8000  # as git tells a binary file
 _FAULTS_SHOWN = 10
 
 
-def check_tree(job: Job, tree: Path) -> None:
+def check_tree(locked: ProjectSource, tree: Path, python: Interpreter | None) -> None:
     """Check the files that the wheel is sure to ship, before anything is installed or compiled."""
     listed = try_git(tree, "grep", "-z", "--files-with-matches", "-F", _POINTER.decode()).stdout.split("\0")[:-1]
-    _refuse_pointers(job, tree, [name for name in listed if not _NOT_BUILT.search(name) or _is_a_test(job, name)])
-    try:
-        python = job.torch.find_python(job.cell.python)
-    except StageFailed:  # the next stage reports a missing Python
-        return
-    _check(job, tree, tree, _sure_to_ship(job, tree), python)
+    _refuse_pointers(locked, tree, [name for name in listed if not _NOT_BUILT.search(name) or _is_a_test(locked, name)])
+    if python:
+        _check(locked, tree, tree, _sure_to_ship(locked, tree), python)
 
 
-def check_unpacked(job: Job, tree: Path, unpacked: Path, python: Interpreter) -> None:
+def check_unpacked(locked: ProjectSource, tree: Path, unpacked: Path, python: Interpreter) -> None:
     """Check the other files, since only the build can tell what else its setup.py ships."""
     names = (path.relative_to(unpacked) for path in unpacked.rglob("*") if path.is_file())
     shipped = {name.as_posix() for name in names if not name.parts[0].endswith(".dist-info")}
-    _refuse_pointers(job, unpacked, shipped)
-    _check(job, tree, unpacked, shipped - _sure_to_ship(job, tree), python)
+    _refuse_pointers(locked, unpacked, shipped)
+    _check(locked, tree, unpacked, shipped - _sure_to_ship(locked, tree), python)
 
 
-def _is_a_test(job: Job, name: str) -> bool:
+def _is_a_test(locked: ProjectSource, name: str) -> bool:
     """Whether the file is among the tests that travel with the wheel and gate it."""
-    return bool(job.recipe.smoke.active_files) and any(map(Path(name).is_relative_to, job.recipe.tests))
+    return bool(locked.recipe.smoke.active_files) and any(map(Path(name).is_relative_to, locked.recipe.tests))
 
 
-def _refuse_pointers(job: Job, root: Path, names: Collection[str]) -> None:
+def _refuse_pointers(locked: ProjectSource, root: Path, names: Collection[str]) -> None:
     small = (name for name in sorted(names) if (root / name).stat().st_size < _LONGEST_POINTER)
     if pointers := [name for name in small if (root / name).read_bytes().startswith(_POINTER)]:
         raise StageFailed(
-            f"These files of {job.project} hold a Git LFS pointer in place of their data: "
+            f"These files of {locked.project} hold a Git LFS pointer in place of their data: "
             + ", ".join(pointers[:_FAULTS_SHOWN]),
             "Run `git lfs pull` in a clone and build that folder, or build an sdist. "
             "If the wheel does not need such a file, delete it with a patch.",
         )
 
 
-def _sure_to_ship(job: Job, tree: Path) -> set[str]:
+def _sure_to_ship(locked: ProjectSource, tree: Path) -> set[str]:
     """The modules of the project's own package, setup.py, and what the project says that it ships besides."""
-    package = project_name_of(job.recipe.distribution)
-    root = job.recipe.folder_in(tree)
+    package = project_name_of(locked.recipe.distribution)
+    root = locked.recipe.folder_in(tree)
     paths = [*_modules(root / package), *_modules(root / "src" / package), root / "setup.py"]
-    paths += [path for pattern in job.project.shipped_sources(root) for path in root.glob(pattern)]
+    paths += [path for pattern in locked.project.shipped_sources(root) for path in root.glob(pattern)]
     return {path.relative_to(tree).as_posix() for path in paths if path.is_file()}
 
 
@@ -80,7 +77,7 @@ def _modules(package: Path) -> Iterator[Path]:
                 yield from _modules(path)
 
 
-def _check(job: Job, tree: Path, root: Path, names: Collection[str], python: Interpreter) -> None:
+def _check(locked: ProjectSource, tree: Path, root: Path, names: Collection[str], python: Interpreter) -> None:
     faults = {}
     for name in names:
         if line := _marker_line(root / name):
@@ -91,10 +88,10 @@ def _check(job: Job, tree: Path, root: Path, names: Collection[str], python: Int
     if not faults:
         return
     shown = sorted(faults.items())[:_FAULTS_SHOWN]
-    lines = [_place(job, tree, name, line, what) for name, (line, what) in shown]
+    lines = [_place(locked, tree, name, line, what) for name, (line, what) in shown]
     more = [f"and {len(faults) - len(shown)} more"] if len(faults) > len(shown) else []
     raise StageFailed(
-        "\n  ".join([f"The {job.project} wheel would ship broken files:", *lines, *more]),
+        "\n  ".join([f"The {locked.project} wheel would ship broken files:", *lines, *more]),
         "Fix them with a patch, or choose another commit with --repo-hashtag.",
     )
 
@@ -124,7 +121,7 @@ def _syntax_errors(root: Path, names: list[str], python: Interpreter) -> dict[st
     return dict(json.loads(result.stdout))
 
 
-def _place(job: Job, tree: Path, name: str, line: int, what: str) -> str:
+def _place(locked: ProjectSource, tree: Path, name: str, line: int, what: str) -> str:
     """The file to mend, which may lie behind a link, and the commit that last changed the line."""
     real = (tree / name).resolve()
     if real.is_relative_to(tree.resolve()):
@@ -132,13 +129,13 @@ def _place(job: Job, tree: Path, name: str, line: int, what: str) -> str:
     blamed = _blame(tree, "HEAD", name, line)
     if blamed and blamed.commit != git(tree, "rev-parse", UPSTREAM):
         origin = f"from the patch or submodule commit {blamed.subject!r}"
-    elif job.source.dirty:
-        origin = f"in {job.source.repo}"
+    elif locked.source.dirty:
+        origin = f"in {locked.source.repo}"
     elif blamed:  # the tree has no history, but the cache has
-        blamed = _blame(repository_of(job).path, blamed.commit, name, blamed.line) or blamed
+        blamed = _blame(locked.repository.path, blamed.commit, name, blamed.line) or blamed
         origin = f"commit {blamed.commit[:12]}, {blamed.subject!r}"
     else:
-        origin = f"commit {str(job.source.commit)[:12]}"
+        origin = f"commit {str(locked.source.commit)[:12]}"
     return f"{name}:{line}: {what} ({origin})"
 
 

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex_wheels.plan.job import Job
+from apex_wheels.records.lock import Source
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.git import git, is_checkout, try_git
+from apex_wheels.system.git_cache import GitCache
 
 SUBJECT = "Submodules, at upstream's commits"
 _FETCHES_AT_ONCE = 8
@@ -26,14 +27,13 @@ class Submodule:
     commit: str
 
 
-def lay_in_submodules(job: Job, tree: Path, log: Path | None) -> None:
+def lay_in_submodules(source: Source, cache: GitCache, tree: Path, log: Path | None) -> None:
     """Add them in one commit, whose message lists them. Each is fetched without history, into the cache."""
-    cache = job.config.git_cache(job.workspace.cache)
     one_at_a_time = threading.Lock()
 
     def fetch(module: Submodule) -> None:
-        own = Path(job.source.repo, module.path)
-        repository = cache.shallow(str(own) if job.source.chosen_by == "folder" and is_checkout(own) else module.url)
+        own = Path(source.repo, module.path)
+        repository = cache.shallow(str(own) if source.chosen_by == "folder" and is_checkout(own) else module.url)
 
         def copy() -> None:
             repository.fetch(module.commit, f"the submodule {module.path} at {module.commit}", log)
@@ -43,7 +43,7 @@ def lay_in_submodules(job: Job, tree: Path, log: Path | None) -> None:
         repository.use(copy)
 
     done: list[Submodule] = []
-    level = _declared(tree, Submodule("", job.source.repo, "HEAD"))
+    level = _declared(tree, Submodule("", source.repo, "HEAD"))
     while level:
         with ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
             list(pool.map(fetch, level))

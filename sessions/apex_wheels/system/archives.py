@@ -13,6 +13,7 @@ from typing import IO
 
 # What reading a damaged archive raises. A KeyError means a hard link to a member that is not there.
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, KeyError)
+_MAX_METADATA_BYTES = 16 * 2**20
 
 
 class BadArchive(Exception):
@@ -47,10 +48,10 @@ def unpack(archive: Path, folder: Path, max_bytes: int, max_files: int) -> None:
 
 def metadata_of_wheel(wheel: IO[bytes] | Path) -> bytes:
     with zipfile.ZipFile(wheel) as archive:
-        for name in archive.namelist():
-            if re.fullmatch(r"[^/]+\.dist-info/METADATA", name):
-                return archive.read(name)
-    raise ValueError("it has no METADATA")
+        found = [item for item in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", item.filename)]
+        if len(found) != 1 or found[0].file_size > _MAX_METADATA_BYTES:
+            raise ValueError("it needs one METADATA file of at most 16 MiB")
+        return archive.read(found[0])
 
 
 def metadata_of_sdist(sdist: IO[bytes]) -> bytes:

@@ -13,6 +13,7 @@ from apex_wheels.system import process
 from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.model import Model
 from apex_wheels.system.uv import uv_program
+from apex_wheels.system.versions import RUNNING_PYTHON
 
 _DESCRIBE = Path(__file__).with_name("standalone") / "describe.py"
 
@@ -84,10 +85,11 @@ def find_python(version: str, *, with_torch: bool = False) -> Interpreter:
 
 
 def _candidates(version: str) -> Iterator[Path]:
+    """python-discovery would offer only one of the environments that share a Python, perhaps not torch's."""
     for folder in os.get_exec_path():
         if found := shutil.which(f"python{version}", path=folder):
             yield Path(found).absolute()
-    if version == "{}.{}".format(*sys.version_info):
+    if version == RUNNING_PYTHON:
         yield Path(sys.executable)
     through_uv = process.run([uv_program(), "python", "find", "--no-project", "--system", version], check=False)
     if through_uv.ok:

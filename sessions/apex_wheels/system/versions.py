@@ -1,13 +1,16 @@
-"""Reading versions: any version, and the ROCm that a torch's version names."""
+"""Reading versions and requirements, and the ROCm that a torch's version names."""
 
 import functools
 import re
+import sys
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from apex_wheels.system.errors import StageFailed
 
+RUNNING_PYTHON = "{}.{}".format(*sys.version_info)
 # Spelled so that their alphabetical order, which PEP 440 uses in a local version, is their order of maturity.
 MATURITY = {"a": "nightly", "b": "pre", "rc": "rc"}
 _ROCM_SUFFIX = re.compile(r"(?:^|\.)(?:dev)?rocm(\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?(?:\.(?:dev|post)\d+)?)")
@@ -45,3 +48,17 @@ def torch_age(torch: Version) -> tuple[Version, Version, Version]:
 @functools.cache
 def parse_requirement(line: str) -> Requirement:
     return Requirement(line)
+
+
+def requirement_name(line: str) -> str:
+    return canonicalize_name(parse_requirement(line).name)
+
+
+def applies_to(requirement: Requirement, python: str, extra: str = "") -> bool:
+    """Whether its marker holds in a Python such as 3.12 or 3.12.4."""
+    facts = {"python_version": ".".join(python.split(".")[:2]), "python_full_version": python, "extra": extra}
+    return requirement.marker is None or requirement.marker.evaluate(facts)
+
+
+def without_marker(requirement: Requirement) -> str:
+    return str(requirement).removesuffix(f"; {requirement.marker}").strip()

@@ -44,9 +44,9 @@ def _check(job: Job) -> PatchCheck:
         return PatchCheck(job, error=job.problem.error())
     with job.workspace.scratch(f"check {job.title}") as scratch:
         try:
-            check_out(job, scratch / "tree")
+            check_out(job.project_source, scratch / "tree")
             applied = apply_patches(scratch / "tree", job.patches)
-            base_version(job, scratch / "tree")
+            base_version(job.project_source, scratch / "tree", job.cell.torch, job.toolchain)
         except ApexWheelsError as error:
             return PatchCheck(job, job.source.commit, error=error)
     return PatchCheck(job, job.source.commit, applied)

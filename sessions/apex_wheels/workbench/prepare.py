@@ -55,13 +55,13 @@ def jobs_to_prepare(cell_flags: CellFlags, flags: Flags, goal: Goal, *, one_bran
 def prepare_tree(job: Job, goal: Goal) -> Prepared:
     """The work is done in a scratch copy, so a failure never leaves the person's tree half changed."""
     tree = job.workspace.tree(job.project.name, branch_label(job.cell.torch))
-    if goal == "hipify" and (not job.toolchain.needs_hipify or job.recipe.hipify == "none"):
+    if goal == "hipify" and job.converter == "none":
         goal = "patch"
     log = job.workspace.root / "logs" / f"{tree.name}.log"
     with exclusive(job.workspace.root / "locks" / tree.name), job.workspace.scratch(f"prepare {tree.name}") as scratch:
         log.unlink(missing_ok=True)
         staged = scratch / "tree"
-        check_out(job, staged, log, with_history=True)
+        check_out(job.project_source, staged, log, with_history=True)
         head = git(staged, "rev-parse", "HEAD")
         state = TreeState(upstream=head, head=head)
         current = TreeState.of(tree)
@@ -91,11 +91,11 @@ def prepare_tree(job: Job, goal: Goal) -> Prepared:
 
 def _convert(job: Job, tree: Path, log: Path) -> tuple[HipifyReport, str]:
     """Return the report, and the script or the version of torch that converted the tree."""
-    if job.recipe.hipify == "script":
+    if job.converter == "script":
         return hipify_by_script(tree, job.recipe.hipify_script, log), job.recipe.hipify_script
     job = on_its_torch(job)
     python = build_environment(job, job.torch.find_python(job.cell.python), log)
-    return hipify(job, tree, python, log), str(job.torch.version)
+    return hipify(tree, python, log), str(job.torch.version)
 
 
 def _covers(current: TreeState, wanted: TreeState) -> bool:

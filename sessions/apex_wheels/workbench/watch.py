@@ -19,6 +19,7 @@ from apex_wheels.records.lock import Lock, Problem, Source, Sources
 from apex_wheels.system import dead_hosts
 from apex_wheels.system.errors import ApexWheelsError, UsageError
 from apex_wheels.system.file_events import folder_events
+from apex_wheels.system.findings import first_of
 from apex_wheels.system.git import try_git
 from apex_wheels.system.workspace import Workspace
 
@@ -107,8 +108,7 @@ class Watch:
                     level, message = logging.WARNING, f"{error}\nThe watch goes on."
                 else:
                     if changed:
-                        more = f" and {len(changed) - _PATHS_SHOWN} more" if len(changed) > _PATHS_SHOWN else ""
-                        logger.info("\nChanged: %s%s", ", ".join(changed[:_PATHS_SHOWN]), more)
+                        logger.info("\nChanged: %s", first_of(changed, _PATHS_SHOWN))
                         return now
                     level, message = logging.INFO, waiting
                 if message != last_message:

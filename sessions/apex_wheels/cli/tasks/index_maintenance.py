@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from apex_wheels.cli.channel_flags import CHANNEL_HELP, ChannelFlags
 from apex_wheels.cli.common import command, print_json, say
-from apex_wheels.cli.tasks.publish import CHANNEL_HELP, chosen_destination
 from apex_wheels.plan.matrix import whole_number
 from apex_wheels.plan.setup import Setup
 from apex_wheels.system.errors import StageFailed, UsageError
@@ -27,11 +27,7 @@ _CONFIRM = "Confirm a change to any channel but dev"
 )
 def yank(
     wheel: str,
-    dev: bool = False,
-    nightly: bool = False,
-    release: bool = False,
-    channel: str = "",
-    to: str | None = None,
+    channel_flags: ChannelFlags,
     staging: bool = False,
     gfx: Sequence[str] = (),
     reason: str = "",
@@ -42,7 +38,7 @@ def yank(
     """Hide a published wheel from installers that do not ask for its exact version."""
     from apex_wheels.publish.yank import yank_wheels
 
-    destination = chosen_destination(Setup.load(), dev, nightly, release, channel, to)
+    destination = channel_flags.destination(Setup.load())
     keys = yank_wheels(destination, wheel, None if undo else reason, staging_only=staging, gfx=gfx, yes=yes, dry=dry)
     done, planned = ("Restored", "Would restore") if undo else ("Yanked", "Would yank")
     for key in keys:
@@ -56,11 +52,7 @@ def yank(
     yes="Delete. Without it, only the plan is shown",
 )
 def prune(
-    dev: bool = False,
-    nightly: bool = False,
-    release: bool = False,
-    channel: str = "",
-    to: str | None = None,
+    channel_flags: ChannelFlags,
     staging: bool = False,
     gfx: Sequence[str] = (),
     project: str = "",
@@ -72,7 +64,7 @@ def prune(
     from apex_wheels.publish.prune import plan_prune
 
     setup = Setup.load()
-    destination = chosen_destination(setup, dev, nightly, release, channel, to)
+    destination = channel_flags.destination(setup)
     if not older_than:
         raise UsageError("Say how old a wheel must be before it is deleted.", "For example: --older-than 30 (days).")
     days = whole_number(older_than, "--older-than")
@@ -103,11 +95,7 @@ def _show_prune(plan: "PrunePlan") -> None:
 
 @command(name="verify-index", **_HELP, repair="Fix the problems that can be fixed. No file is deleted", yes=_CONFIRM)
 def verify_index(
-    dev: bool = False,
-    nightly: bool = False,
-    release: bool = False,
-    channel: str = "",
-    to: str | None = None,
+    channel_flags: ChannelFlags,
     staging: bool = False,
     gfx: Sequence[str] = (),
     repair: bool = False,
@@ -119,7 +107,7 @@ def verify_index(
     from apex_wheels.publish.verification import verify_root
 
     setup = Setup.load()
-    destination = chosen_destination(setup, dev, nightly, release, channel, to)
+    destination = channel_flags.destination(setup)
     result = verify_root(destination, setup.config, staging_only=staging, gfx=gfx, repair=repair and not dry, yes=yes)
     if json:
         problems = [dataclasses.asdict(each) | {"repaired": result.has_repaired(each)} for each in result.problems]

@@ -35,7 +35,7 @@ def lock(cell_flags: CellFlags, flags: Flags, out: str = "", json: bool = False)
 
 def _row(frozen: Lock, cell: Cell) -> tuple[str, ...]:
     revisions = [_revision(frozen, cell, project) for project in frozen.projects]
-    packages = frozen.packages.get(frozen.entry(cell).packages or "")
+    packages = frozen.packages_if_locked(cell)
     versions = (packages.torch, packages.rocm or "") if packages else ("broken", "")
     return (cell.torch, *revisions, *versions)
 

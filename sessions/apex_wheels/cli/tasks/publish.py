@@ -1,42 +1,20 @@
 """`invoke publish`."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from apex_wheels.cli.channel_flags import CHANNEL_HELP, ChannelFlags
 from apex_wheels.cli.common import command, print_json, say
-from apex_wheels.plan.config import known
+from apex_wheels.pipeline.flags import CellFlags
 from apex_wheels.plan.setup import Setup
-from apex_wheels.system.errors import Refused, UsageError
+from apex_wheels.system.errors import Refused
 from apex_wheels.system.workspace import typed_path
 
 if TYPE_CHECKING:
-    from apex_wheels.publish.destination import Destination
     from apex_wheels.publish.publication import Publication
 
-CHANNEL_HELP: dict[str, Any] = {
-    "dev": "The channel for experiments",
-    "nightly": "The nightly channel",
-    "release": "The release channel",
-    "channel": "A channel by its name, such as one that your settings add",
-    "to": "The channel's root, a folder or s3://bucket/prefix, instead of the configured one",
-}
 _DONE = {"add": "Published", "update": "Updated", "keep": "Already published"}
 _PLANNED = {"add": "Would publish", "update": "Would update", "keep": "Already published"}
-
-
-def chosen_destination(
-    setup: Setup, dev: bool, nightly: bool, release: bool, channel: str, to: str | None
-) -> "Destination":
-    from apex_wheels.publish.destination import Destination
-
-    flags = {"dev": dev, "nightly": nightly, "release": release}
-    named = [name for name, given in flags.items() if given]
-    if channel:
-        named.append(known(channel, setup.config.channels, "channel"))
-    if len(named) != 1:
-        raise UsageError("Name one channel: --dev, --nightly, --release or --channel NAME.", "Experiments go to --dev.")
-    return Destination.choose(setup.config, setup.workspace, named[0], to)
 
 
 @command(
@@ -48,17 +26,11 @@ def chosen_destination(
     attestation="A Sigstore bundle of build provenance, to publish beside each wheel that it names",
 )
 def publish(
-    dev: bool = False,
-    nightly: bool = False,
-    release: bool = False,
-    channel: str = "",
-    to: str | None = None,
+    channel_flags: ChannelFlags,
+    cell_flags: CellFlags,
     staging: bool = False,
     allow_untested: bool = False,
     with_torch: bool = False,
-    python: Sequence[str] = (),
-    torch: Sequence[str] = (),
-    gfx: Sequence[str] = (),
     project: str = "",
     attestation: str = "",
     dry: bool = False,
@@ -70,8 +42,8 @@ def publish(
     setup = Setup.load()
     report = publish_results(
         setup,
-        chosen_destination(setup, dev, nightly, release, channel, to),
-        setup.select(python, torch, gfx, project),
+        channel_flags.destination(setup),
+        cell_flags.parse_for_results(setup, project),
         staging=staging,
         allow_untested=allow_untested,
         with_torch=with_torch,
@@ -85,7 +57,7 @@ def publish(
     if report.refused:
         raise Refused("Nothing was published for these cells:" + "".join(f"\n  {each}" for each in report.refused))
     if not report.published:
-        matching = " that matches the flags" if python or torch or gfx or project else ""
+        matching = " that matches the flags" if project or cell_flags != CellFlags() else ""
         raise Refused(
             f"Nothing to publish: {setup.workspace.dist} has no result{matching}.", "Run `invoke build` first."
         )

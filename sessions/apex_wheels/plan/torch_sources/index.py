@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from apex_wheels.plan import general_packages, packages
@@ -28,7 +27,14 @@ from apex_wheels.system.errors import NotReady, StageFailed, UpstreamError, Usag
 from apex_wheels.system.interpreters import Interpreter
 from apex_wheels.system.redaction import redact
 from apex_wheels.system.uv import UvPip
-from apex_wheels.system.versions import major_minor, parse_requirement, parse_version, rocm_of
+from apex_wheels.system.versions import (
+    RUNNING_PYTHON,
+    major_minor,
+    parse_requirement,
+    parse_version,
+    requirement_name,
+    rocm_of,
+)
 from apex_wheels.system.workspace import fingerprint
 from apex_wheels.toolchains.rocm import pip_sdk_root
 
@@ -93,19 +99,18 @@ class FromIndex(ReadyMade):
 
     def sdk_home(self, config: Config, cache: Path, log: Path | None) -> Path | None:
         """The SDK holds no Python extension, so every Python shares one copy."""
-        running = "{}.{}".format(*sys.version_info)
 
         def fill(folder: Path) -> Path:
             logger.info("Installing ROCm %s", self.packages.rocm)
             python = create_environment(Path(sys.executable).resolve(), folder, log)
             sdk = packages.rocm_requirement(str(self.packages.rocm), (), devel=True)
-            Installer(self.packages, config, cache, python, running, log).install([sdk])
+            Installer(self.packages, config, cache, python, RUNNING_PYTHON, log).install([sdk])
             process.run([python, "-I", "-m", "rocm_sdk", "init"], log=log)
             return pip_sdk_root(python, log)
 
         if self.packages.rocm is None:
             return None
-        key = fingerprint([pin for pin in self._build_pins(running) if pin.startswith("rocm")])
+        key = fingerprint([pin for pin in self._build_pins(RUNNING_PYTHON) if pin.startswith("rocm")])
         return shared_environment(cache / "sdks" / key, fill)
 
     def as_downloaded(self, cache: Path, python: str) -> Packages:
@@ -143,7 +148,7 @@ def pin_general(request: LockRequest, lines: Sequence[str], choice: IndexChoice 
     request.memo("uv's settings", general_packages.mention_uv_settings)
     if choice is None:
         return pin(None)
-    names = {canonicalize_name(parse_requirement(line).name) for line in lines}
+    names = {requirement_name(line) for line in lines}
     if general_packages.default_index_answers() and not any(map(choice.index.files, sorted(names - COPIED_BY_AMD))):
         with contextlib.suppress(UpstreamError):
             return pin(None)

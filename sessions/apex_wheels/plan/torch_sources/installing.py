@@ -31,7 +31,7 @@ from apex_wheels.system.archives import metadata_of_wheel
 from apex_wheels.system.errors import NotReady, StageFailed
 from apex_wheels.system.simple_index import IndexFile
 from apex_wheels.system.uv import UvPip
-from apex_wheels.system.versions import parse_requirement
+from apex_wheels.system.versions import parse_requirement, requirement_name
 
 
 def pins_for(packages: Packages, python: str) -> dict[str, tuple[Requirement, list[str]]]:
@@ -124,7 +124,7 @@ class Installer:
                 raise NotReady(f"{index.url} lacks a part of the lock: {lack.cause}.", lack.hint) from None
             by_url += self._with_hashes(needs.files)
             lines, excluded = sorted(needs.general), [*excluded, *needs.files, "torch"]
-        unlocked = [line for line in lines if canonicalize_name(parse_requirement(line).name) not in self._pins]
+        unlocked = [line for line in lines if requirement_name(line) not in self._pins]
         if unlocked:
             raise StageFailed(
                 f"The lock does not hold {', '.join(unlocked)}, and nothing is installed that is not locked.",
