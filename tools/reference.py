@@ -27,6 +27,14 @@ _TASKS_INTRODUCTION = """\
 In a checkout, run a task as `invoke TASK`. If you installed the tool, run it as `apex-wheels TASK` in any folder.
 `invoke --help TASK` prints the same help. For exit codes and JSON, see [the interface](interface.md).
 """
+_GROUPS = {
+    "the cell flags": ("--python VALUE", "--torch VALUE", "--gfx VALUE"),
+    "the source flags": (
+        *("--project VALUE", "--repo-hashtag VALUE", "--gitrepo-origin VALUE", "--torch-dir VALUE"),
+        *("--require-related-commit", "--installed"),
+    ),
+    "the channel flags": ("--dev", "--nightly", "--release", "--channel VALUE", "--to VALUE"),
+}
 _TABLE_HEADING = re.compile(r"#+ `\[(.+)\]`")
 _ROW = re.compile(r"\| `(\w+)` \|[^|]*\|(.*)")
 
@@ -35,30 +43,41 @@ def tasks_page() -> str:
     contexts = sorted(namespace.to_contexts(), key=lambda task: task.name)
     tasks = {task.name: {_as_typed(name, flag): flag.help for name, flag in task.flags.items()} for task in contexts}
     shared = _shared_flags(tasks.values())
-    sections = [_TASKS_INTRODUCTION, f"## Shared flags\n\n{_flag_table(shared)}"]
+    sections = [_TASKS_INTRODUCTION, "## Shared flags\n"]
+    for group, names in _GROUPS.items():
+        sections.append(f"These are {group}:\n\n" + _flag_list({flag: shared[flag] for flag in names}))
+    grouped = {flag for names in _GROUPS.values() for flag in names}
+    sections.append(
+        "Several tasks also take these:\n\n" + _flag_list({f: shared[f] for f in shared if f not in grouped})
+    )
     for name, flags in tasks.items():
         own = {flag: meaning for flag, meaning in flags.items() if shared.get(flag) != meaning}
-        taken = [f"`{flag.removesuffix(' VALUE')}`" for flag in flags if flag not in own]
-        sections.append(f"## {name}\n\n{namespace[name].__doc__}\n")
-        if taken:
-            sections.append(f"Of the [shared flags](#shared-flags), it takes {', '.join(taken)}.\n")
+        taken = _in_groups([flag for flag in flags if flag not in own])
+        sections.append(f"## {name}\n\n{namespace[name].__doc__} It takes {', '.join(taken)}.\n")
         if own:
-            sections.append(_flag_table(own))
+            sections.append(_flag_list(own))
     return "\n".join(sections)
 
 
+def _in_groups(flags: list[str]) -> list[str]:
+    """The flags, with a group's name in place of all that it holds."""
+    whole = [group for group, names in _GROUPS.items() if set(names) <= set(flags)]
+    others = (flag for flag in flags if not any(flag in _GROUPS[group] for group in whole))
+    return [*whole, *(f"`{flag.removesuffix(' VALUE')}`" for flag in others)]
+
+
 def _shared_flags(tasks: Iterable[dict[str, str]]) -> dict[str, str]:
-    """The most common meaning of each flag, if three or more tasks give it that meaning."""
+    """The most common meaning of each flag, if two or more tasks give it that meaning."""
     uses = collections.Counter(row for flags in tasks for row in flags.items())
     shared: dict[str, str] = {}
     for (flag, meaning), count in uses.most_common():
-        if count >= 3:
+        if count >= 2:
             shared.setdefault(flag, meaning)
     return dict(sorted(shared.items()))
 
 
-def _flag_table(flags: dict[str, str]) -> str:
-    return "| Flag | Meaning |\n|---|---|\n" + "".join(f"| `{flag}` | {meaning} |\n" for flag, meaning in flags.items())
+def _flag_list(flags: dict[str, str]) -> str:
+    return "".join(f"- `{flag}`: {meaning}.\n" for flag, meaning in flags.items())
 
 
 def _as_typed(name: str, flag: invoke.Argument) -> str:
@@ -88,7 +107,8 @@ def settings() -> dict[str, str]:
         else:
             yield ".".join(path), "required" if required else _shown(node.get("default"))
 
-    return dict(row for key, node in schema["properties"].items() for row in walk(node, (key,), False))
+    rows = (row for key, node in schema["properties"].items() for row in walk(node, (key,), False))
+    return {key: default for key, default in rows if not key.startswith("slurm.smoke.")}  # the keys of slurm.build
 
 
 def _shown(value: object) -> str:

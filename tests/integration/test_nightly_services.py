@@ -18,7 +18,7 @@ from tests.support.s3 import Loopback, Sts, tool
 from tests.support.tracker import Tracker
 from tests.support.world import REPOSITORY, write_files
 
-PAGE = (REPOSITORY / "docs/how-to/bucket-policy.md").read_text()
+HOW_TO = REPOSITORY / "docs/how-to"
 BLANKS = {"OWNER_ID": "11", "REPO_ID": "22", "OWNER": "team", "REPO": "wheels", "ACCOUNT": "111111111111"}
 BLANKS |= {"TENANT": "0000-1111", "SUBJECT": "/eid1/c/pub/t/x/a/y/sc/organization/nightly", "BUCKET": "wheels"}
 GITHUB_TOKEN = {"iss": "https://token.actions.githubusercontent.com", "aud": "sts.amazonaws.com"}
@@ -30,9 +30,8 @@ ENTRA_TOKEN = {
 }
 
 
-def documented(language):
-    page = re.sub("|".join(BLANKS), lambda blank: BLANKS[blank[0]], PAGE)
-    return re.findall(rf"(?s)```{language}\n(.*?)```", page)
+def documented(name):
+    return re.sub("|".join(BLANKS), lambda blank: BLANKS[blank[0]], (HOW_TO / name).read_text())
 
 
 def trusted(claims):
@@ -47,8 +46,8 @@ def trusted(claims):
             for operator, conditions in statement["Condition"].items()
             for key, wanted in conditions.items()
         )
-        for policy in map(json.loads, documented("json")[1:])
-        for statement in policy["Statement"]
+        for service in ("github", "azure")
+        for statement in json.loads(documented(f"policies/{service}-trust.json"))["Statement"]
     )
 
 
@@ -100,10 +99,11 @@ class NewBucket(http.server.BaseHTTPRequestHandler):
 
 
 def test_the_documented_commands_open_a_new_bucket(tmp_path):
-    (tmp_path / "policy.json").write_text(documented("json")[0])
+    (tmp_path / "policy.json").write_text(documented("policies/bucket.json"))
+    (commands,) = re.findall(r"(?s)```sh\n(.*?)```", documented("bucket-policy.md"))
     with Loopback(NewBucket) as bucket:
         env = os.environ | {"AWS_ENDPOINT_URL": bucket.endpoint, "PATH": f"{tool('aws').parent}:{os.environ['PATH']}"}
-        subprocess.run(["sh", "-ec", documented("sh")[0]], cwd=tmp_path, env=env, check=True)
+        subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=env, check=True)
     block, policy = bucket.seen
     assert "<RestrictPublicBuckets>false<" in block and "<BlockPublicAcls>true<" in block
     assert json.loads(policy)["Statement"][0]["Sid"] == "EveryoneReads"

@@ -1,6 +1,10 @@
 """Shows on an NVIDIA GPU that a right wheel goes from source to pip and trains Megatron, and that broken ones do not.
 
 Needs nvcc, compute-sanitizer, g++, ccache, git, and a `python3.X` on PATH that has torch.
+
+today/* and ported-2021/* take each stand-in through the build, the gate, a release and awkward inputs, and see it
+refused without the mends. today/megatron trains a small GPT, and ported-2021/deep runs apex's own tests. sanitizer/*
+must find nothing but a planted stray read. Each of broken/* has a fault of variants.py, and must be refused.
 """
 
 import sys

@@ -1,7 +1,15 @@
 """An apex of today's kind: the JIT style, with real kernels, ROCm/apex's interface and its known faults.
 
-It starts as the 2021 source. Capturable Adam comes from Transformer Engine and the softmaxes from flash-attn, which
-both took them from apex. today_files/ holds what no sdist has.
+- setup.py is ROCm/apex's own if APEX_SETUP_PY names it, and otherwise a short one of ours.
+- The multi-tensor kernels, LayerNorm, fused_adam_cuda, SyncBatchNorm, MLP, FusedDense and cross entropy are NVIDIA's
+  of 2021. We add bfloat16, RMSNorm and `memory_efficient`. The last three ops build only for NVIDIA.
+- Capturable Adam comes from transformer-engine-torch 1.13.0, and Megatron's three softmaxes from flash-attn
+  2.7.4.post1. Both took them from apex. These softmaxes take up to 8,192 keys, where ROCm/apex takes 16,384.
+- Rotary embedding, the weight gradient, the generic softmax, FusedAdam, the norms' Python code, op_builder and the
+  shims are ours, in today_files/ and jit_files/.
+
+It has no distributed_adam_cuda, and its FusedDense is not the hipBLASLt code of ROCm/apex. For NVIDIA, three lines of
+setup.py are changed, the wheel requires only numpy, and no op is compiled at first use.
 """
 
 import functools
