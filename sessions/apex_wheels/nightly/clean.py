@@ -29,7 +29,7 @@ _IN_USE = "a run is using it"
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}(\.partial)?")
 _ENVIRONMENT_CACHES = ("envs", "sdks", "compilers", "headers", "shells", "precompiled")
 _KEYED_CACHES = (*_ENVIRONMENT_CACHES, "git")
-_WHOLE_CACHES = ("ccache", "sccache", "digests", "hipified", "pins")
+_WHOLE_CACHES = ("ccache", "sccache", "digests", "hipified", "pins")  # Only earlier releases wrote the last two.
 
 
 @dataclass(frozen=True)
