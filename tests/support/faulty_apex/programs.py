@@ -422,12 +422,30 @@ def novograd_gradients__in_another_order():
     def move_one():
         lists()[1].insert(0, lists()[0].pop(0))
 
-    turns = [[], [reverse], [reverse, save_and_load], [save_and_load, reverse], [move_one], [replace_one], []]
+    def copy_groups():
+        optimizer.param_groups = [dict(group) for group in optimizer.param_groups]
+
+    def copy_groups_reversed():
+        optimizer.param_groups = [group | {"params": group["params"][::-1]} for group in optimizer.param_groups]
+
+    def take_out():
+        outside.append(lists()[1].pop(0))
+
+    def put_back():
+        lists()[1].insert(1, outside.pop())
+
+    def move_to_a_new_group():
+        steps = optimizer.param_groups[0]["step"]
+        optimizer.add_param_group({"params": [lists()[0].pop(0)], "step": steps})
+
+    outside = []
+    turns = [[], [reverse], [reverse, save_and_load], [save_and_load, reverse], [move_one], [replace_one]]
+    turns += [[copy_groups], [reverse], [copy_groups_reversed], [take_out], [put_back], [move_to_a_new_group], []]
     for number, events in enumerate(turns):
         for event in events:
             event()
         for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
-            is_idle = (number, index) == (3, 0)
+            is_idle = (number, index) == (3, 0) or any(one is each for each in outside)
             other.grad = None if is_idle else random(4) * 3**index
             one.grad = None if is_idle else other.grad.clone()
         optimizer.step()

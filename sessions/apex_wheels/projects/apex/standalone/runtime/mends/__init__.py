@@ -4,7 +4,7 @@ Each file here is one mend, and the first line of its docstring is its sentence 
 and the modules that its `@mends(...)` name, without running it. A file whose name begins with `_` only serves others.
 Where several mends meet a call, they get it in the order of their names.
 
-To add a mend, write a file like empty_batch.py. tests/integration/test_mends.py then asks for the check that its
+To add a mend, write a file like weight_gradient.py. tests/integration/test_mends.py then asks for the check that its
 docstring names, for a row in docs/reference/mends.md, and for a program that is wrong without it. Measure its cost with
 tools/benchmarks/mends.py. One question to each tensor of a list costs too much, so a mend for lists uses `when_odd`.
 """

@@ -17,6 +17,7 @@ Group = dict[str, Any]
 
 _NORMS, _IDLE = "exp_avg_sq", "idle_norms"  # the second is by position, with None for no gradient so far
 _SEEN = "_mends_groups"  # an attribute of an optimizer: what `_follow_moves` last saw
+_SET_ASIDE = "running_norm"  # in the state of a parameter that is in no group
 
 
 @mends("apex.optimizers.fused_novograd")
@@ -58,26 +59,46 @@ def _step(upstream: Function) -> Function:
 
 
 def _follow_moves(optimizer: Any) -> None:
-    seen = vars(optimizer).setdefault(_SEEN, {})
-    orders = [identities(group["params"]) for group in optimizer.param_groups]
+    seen, groups = vars(optimizer).setdefault(_SEEN, {}), optimizer.param_groups
+    orders = [(id(group), identities(group["params"])) for group in groups]
     if orders != seen.get("orders"):
-        _deal_norms_again(seen.get("members", []), optimizer.state)
-        seen.update(orders=orders, members=[(group, list(group["params"])) for group in optimizer.param_groups])
+        if seen:
+            _deal_norms_again(seen["members"], groups, optimizer.state)
+        seen.update(orders=orders, members=[(group, list(group["params"])) for group in groups])
 
 
-def _deal_norms_again(earlier: list[tuple[Group, list[Tensor]]], state: Any) -> None:
+def _deal_norms_again(earlier: list[tuple[Group, list[Tensor]]], groups: list[Group], state: Any) -> None:
     """`earlier` has each group with the parameters that it had. All norms become idle, until `_line_up` wakes them."""
-    started = [(group, parameters) for group, parameters in earlier if isinstance(group.get(_NORMS), list)]
-    by_place = [_norms_by_place(group, parameters, state) for group, parameters in started]
-    norm_of = {}
-    for (_, parameters), norms in zip(started, by_place, strict=True):
-        norm_of.update({id(parameters[index]): norm for index, norm in norms.items()})
-    for (group, _), norms in zip(started, by_place, strict=True):
-        group[_IDLE] = {}
+    # A group is known by its list of norms, which a copy of it shares. A list that is new is in its group's order.
+    members = [(group, group["params"]) for group in groups]
+    started = {id(group[_NORMS]): (group, parameters) for group, parameters in members + earlier if _has_started(group)}
+    present = {id(parameter) for group in groups for parameter in group["params"]}
+    norm_of, vacated = {}, {}
+    for key, (group, parameters) in reversed(started.items()):
+        for index, norm in _norms_by_place(group, parameters, state).items():
+            parameter = parameters[index]
+            if id(parameter) in present:
+                norm_of[id(parameter)] = norm
+                continue
+            vacated[key, index] = norm
+            if state.get(parameter):
+                state[parameter][_SET_ASIDE] = norm
+
+    for group in groups:
+        norms = {}
         for index, parameter in enumerate(group["params"]):
-            inherited = norms.get(index) if state.get(parameter) else None  # It was given its predecessor's state.
-            group[_IDLE][index] = norm_of.get(id(parameter), inherited)
-        group[_NORMS] = [old.new_empty(0) for old in group[_NORMS]]
+            own = state.get(parameter, {})
+            inherited = vacated.get((id(group.get(_NORMS)), index)) if own else None  # It has its predecessor's state.
+            norms[index] = norm_of.get(id(parameter), own.pop(_SET_ASIDE, inherited))
+        if _has_started(group) or any(norm is not None for norm in norms.values()):
+            device = group["params"][0].device if norms else group[_NORMS][0].device
+            group[_IDLE] = norms
+            group[_NORMS] = [torch.empty(0, dtype=torch.float32, device=device) for _ in range(2)]
+
+
+def _has_started(group: Group) -> bool:
+    """It is false before the group's first step, and in a source that keeps the norms in another way."""
+    return isinstance(group.get(_NORMS), list)
 
 
 def _has_woken(group: Group) -> bool:
@@ -99,12 +120,12 @@ def _go_on(take_step: Function, optimizer: Any, steps: list[int | None]) -> Any:
 
 
 def _line_up(group: Group, state: Any) -> None:
-    parameters, kept = group["params"], group.get(_NORMS)
+    parameters = group["params"]
     idle = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
-    if not isinstance(kept, list):  # before the first step, or in a source that keeps them in another way
+    if not _has_started(group):
         group[_IDLE] = dict.fromkeys(idle)
         return
-    norms = _norms_by_place(group, parameters, state)
+    norms, kept = _norms_by_place(group, parameters, state), group[_NORMS]
     for slot, old in enumerate(kept):
         active = [index for index in _places_in(slot, parameters) if parameters[index].grad is not None]
         new = [_norm_of(parameters[index], norms.get(index), group) for index in active]
