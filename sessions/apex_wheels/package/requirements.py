@@ -18,6 +18,7 @@ def wheel_requirements(
     requirements = {line: _parse(line) for line in declared}
     for requirement in requirements.values():
         _check_torch(manifest, torch.version, requirement)
+    python = _python_of(manifest)
     ours = [] if is_pure else torch.wheel_requirements(manifest.family.chips)
     pinned = {_name(Requirement(line)) for line in ours}
 
@@ -25,13 +26,13 @@ def wheel_requirements(
         name = _name(requirement)
         if name == "torch":  # only the bare name says nothing that our pin does not
             return name not in pinned or str(requirement).lower() != name
-        replaced = name in pinned and applies_to(requirement, manifest.python)
+        replaced = name in pinned and applies_to(requirement, python)
         return not (replaced or manifest.recipe.drops(name))
 
     siblings = {canonicalize_name(recipe.distribution) for recipe in manifest.lock.recipes.values()}
     lines = [_by_name_if_ours(line, siblings) for line, requirement in requirements.items() if is_kept(requirement)]
     lines += [*manifest.recipe.add_requirements, *ours]
-    names = {_name(requirement) for requirement in map(Requirement, lines) if applies_to(requirement, manifest.python)}
+    names = {_name(requirement) for requirement in map(Requirement, lines) if applies_to(requirement, python)}
     if uses_setuptools and not is_pure and "setuptools" not in names:  # few environments have it unasked
         lines.append("setuptools")
     return list(dict.fromkeys(lines))
@@ -47,13 +48,19 @@ def _by_name_if_ours(line: str, siblings: Collection[str]) -> str:
 
 
 def _check_torch(manifest: Manifest, version: str | None, requirement: Requirement) -> None:
-    if not (version and _name(requirement) == "torch" and applies_to(requirement, manifest.python)):
+    if not (version and _name(requirement) == "torch" and applies_to(requirement, _python_of(manifest))):
         return
     if requirement.url or not requirement.specifier.contains(version, prereleases=True):
         raise StageFailed(
             f"{manifest.project} requires {requirement}, and this cell has torch {version}.",
             "Choose a torch that it supports with --torch, or another version of the project.",
         )
+
+
+def _python_of(manifest: Manifest) -> str:
+    """The whole version, since a marker may ask for its last number."""
+    assert manifest.versions
+    return manifest.versions.python
 
 
 def _parse(line: str) -> Requirement:
