@@ -38,15 +38,15 @@ def test_a_new_vendor_source_of_torch_and_project_build_a_wheel_together(world):
     tool = shutil.copytree(PACKAGE, world.root / "tool" / "sessions" / "apex_wheels")
     shutil.copy(REPOSITORY / "pyproject.toml", world.root / "tool")
 
-    def register(package, module, table, entry):
+    def register(package, module, table, name):
         registry = tool / package / "__init__.py"
-        text, count = re.subn(rf"^{table}\b.* = \(", rf"\g<0>{entry}, ", registry.read_text(), flags=re.MULTILINE)
+        text, count = re.subn(rf"\n{table} = \(", rf'\g<0>"{module}:{name}", ', registry.read_text())
         assert count == 1
         shutil.copy(ADDITIONS / f"{module}.py", tool / package)
-        registry.write_text(f"from .{module} import {entry.removesuffix('()')}\n{text}")
+        registry.write_text(text)
 
-    register("toolchains", "acme", "TOOLCHAINS", "Acme()")
-    register("plan/torch_sources", "named_python", "READY_MADE", "FromNamedPython")
+    register("toolchains", "acme", "_VENDORS", "Acme")
+    register("plan/torch_sources", "named_python", "_SOURCES", "FromNamedPython")
     recipe = f'distribution = "apex"\norigin = "{world.apex.as_uri()}"\nbuild_options = ["--cuda_ext"]\n'
     (tool / "projects" / "fork.toml").write_text(f"[projects.fork]\n{recipe}ops = ['amp_C']\n")
 

@@ -1,10 +1,14 @@
-"""A new mend of apex is one new file. A new check is one new file and its name in the suite."""
+"""A new mend or recipe is one new file. A new check is one new file and its name in the suite."""
 
 import shutil
 
+import pytest
+
+from apex_wheels.projects import Project
 from apex_wheels.projects.apex import Apex, runtime
 from apex_wheels.projects.apex.checks import suite
 from apex_wheels.smoke.run import run_smoke
+from apex_wheels.system.errors import Refused
 from tests.projects.test_apex_runtime import USE, User
 from tests.support.smoke_cell import smoke_cell
 
@@ -51,3 +55,11 @@ def test_a_new_check_decides_the_verdict(tmp_path, monkeypatch):
     record = run_smoke(cell.manifest, cell.folder, cell.python, toolchain_env={})
     assert record.outcome == "failed"
     assert record.reason.endswith("focal_loss: one batch: the loss is wrong")
+
+
+def test_a_recipe_whose_table_has_another_name_is_refused(tmp_path, monkeypatch):
+    file = tmp_path / "my-ext.toml"
+    file.write_text("[projects.my_ext]\n")
+    monkeypatch.setattr(Project, "recipe_file", file)
+    with pytest.raises(Refused, match=r"my-ext.toml has no table \[projects.my-ext\]"):
+        Project("my-ext").recipe_table()

@@ -81,9 +81,8 @@ def _rewrite_metadata(dist_info: Path, version: Version, manifest: Manifest, tor
     declared = [str(line) for line in metadata.get_all("Requires-Dist", [])]
     scripts = (script.read_bytes() for script in dist_info.parent.rglob("*.py"))
     uses_setuptools = manifest.ops.style == "jit" or any(map(_USES_SETUPTOOLS.search, scripts))
-    uses_setuptools &= not project_named(
-        manifest.project
-    ).provides_torch  # torch itself says for which Pythons it needs them
+    if project_named(manifest.project).provides_torch:  # torch itself says for which Pythons it needs them
+        uses_setuptools = False
     del metadata["Requires-Dist"]
     for line in wheel_requirements(manifest, torch, declared, is_pure=pure, uses_setuptools=uses_setuptools):
         metadata["Requires-Dist"] = line

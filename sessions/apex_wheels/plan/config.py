@@ -333,7 +333,7 @@ def _respell(user: Table, defaults: Table, path: Path) -> Table:
 def _add_single_target_families(families: Table) -> None:
     for family in list(families.values()):
         for target in family["targets"]:
-            if toolchain_of(target).primary:
+            if toolchain_of(target).is_default:
                 families.setdefault(target, {"targets": [target]})
 
 

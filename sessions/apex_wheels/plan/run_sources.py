@@ -39,7 +39,7 @@ class RunSources:
     def key(self, cell: Cell) -> str:
         """The cell's key in `Lock.sources`. All cells of one torch branch and GPU vendor share their sources."""
         toolchain = self._config.families[cell.gfx].toolchain
-        return cell.torch if toolchain.primary else f"{cell.torch}+{toolchain.name}"
+        return cell.torch if toolchain.is_default else f"{cell.torch}+{toolchain.name}"
 
     def of(self, cell: Cell) -> tuple[Sources, dict[str, ApexWheelsError]]:
         """The sources, and the error of each project that has none. It raises an error that stops every project."""
@@ -70,7 +70,7 @@ class RunSources:
         """The team's projects that the sources found so far need and that the run lacks, as words for --project."""
         read_name = partial(name_at, config=self._config, workspace=self._workspace)
         # The default index's torchvision, say, suits its own torch. An installed one suits the installed torch.
-        has_vendors_torch = any(self._config.families[cell.gfx].toolchain.primary for cell in cells)
+        has_vendors_torch = any(self._config.families[cell.gfx].toolchain.has_own_torch for cell in cells)
         packaged = has_vendors_torch and configured_source(self._config).installs_pins
         return siblings.missing_from(self._projects, self._names_asked_for, self._config, read_name, packaged=packaged)
 
@@ -78,7 +78,7 @@ class RunSources:
         commits, key, home = self._commits(), self.key(cell), self._workspace.home
         toolchain = self._config.families[cell.gfx].toolchain
         builds_torch = torch_builder(self._projects) is not None
-        if builds_torch and not toolchain.primary:
+        if builds_torch and not toolchain.has_own_torch:
             raise UsageError(f"torch is built from source only for AMD GPUs, not for {cell.gfx}.")
         refuse_strays(home, self._config.series_in_use())
         found, patches, errors = {}, {}, {}

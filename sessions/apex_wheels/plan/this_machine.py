@@ -30,5 +30,5 @@ def machine_family(config: Config) -> str:
     if named := os.environ.get("APEX_WHEELS_GFX", "").strip():
         return config.family_name(named)
     # Other vendors' families are built only when they are named.
-    found = (config.covering_family([chip]) for each in TOOLCHAINS if each.primary for chip in each.working_chips())
+    found = (config.covering_family([chip]) for each in TOOLCHAINS if each.is_default for chip in each.working_chips())
     return next(filter(None, found), None) or config.family_name(config.matrix.default_family)

@@ -13,9 +13,8 @@ def todays_checks(config: Config, manifest: Manifest) -> SmokeSpec:
         return built
     today = recipe.smoke
     packaged = project_named(manifest.project).recipe_table().get("smoke", {})
-    if today == SmokeSpec.model_validate(
-        packaged
-    ):  # the builder's settings overrode these, so only a new check is added
+    if today == SmokeSpec.model_validate(packaged):
+        # The builder's settings overrode these, so only a new check is added.
         return built.changed(checks=today.checks | built.checks)
     return today.changed(
         imports=tuple(dict.fromkeys([*today.imports, *built.imports])),

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from apex_wheels.binary.budget import Budget
 from apex_wheels.projects.installed import InstalledProject
+from apex_wheels.system.errors import Refused
 from apex_wheels.system.findings import Findings
 from apex_wheels.system.interpreters import Interpreter, Torch
 from apex_wheels.system.model import read_toml
@@ -91,8 +92,10 @@ class Project:
         """The packaged recipe, without the user's settings. It is empty for a project of the user's own."""
         if not self.recipe_file.exists():
             return {}
-        table: dict[str, Any] = read_toml(self.recipe_file)["projects"][self.name]
-        return table
+        tables: dict[str, dict[str, Any]] = read_toml(self.recipe_file).get("projects", {})
+        if self.name not in tables:
+            raise Refused(f"{self.recipe_file} has no table [projects.{self.name}].", "Name the file after its table.")
+        return tables[self.name]
 
     def folder_in(self, cell_folder: Path) -> Path:
         """Where its wheel, records and logs lie."""

@@ -91,7 +91,8 @@ def _run_every_file(manifest: Manifest, tree: Path, env: Mapping[str, str], fold
 def _deep_skips(manifest: Manifest) -> dict[str, str]:
     """The declared skips, and the tests of ops that cannot be loaded here."""
     spec, ops = manifest.recipe.smoke, manifest.ops
-    usable = set() if ops is None else set(ops.jit if manifest.jit_only else ops.prebuilt)
+    assert ops  # only an audited wheel is tested
+    usable = ops.jit if manifest.jit_only else ops.prebuilt
     skips = {pattern: reason for pattern, reason in spec.deep_skips.items() if reason}
     for pattern, needed in spec.deep_needs.items():
         missing = [op for op in needed if op not in usable]

@@ -69,7 +69,7 @@ def base_version(locked: ProjectSource, tree: Path, branch: str, toolchain: Tool
     """The tree's own version, once it is known to suit the torch branch."""
     recipe, source = locked.recipe, locked.source
     version, file = stated_version(locked.project.name, recipe, recipe.folder_in(tree), source)
-    if recipe.pairs_with_torch and branch != NIGHTLY and toolchain.primary:
+    if recipe.pairs_with_torch and branch != NIGHTLY and toolchain.has_own_torch:
         paired = recipe.pairs_with_torch.replace("{minor}", str(major_minor(branch)[1]))
         if version.release[:2] != major_minor(paired):
             mismatch = f"{branch} pairs with {locked.project} {paired}, but {file} says {version}."

@@ -73,17 +73,8 @@ def _run_torchs_hipify(tree: Path, names: list[str], python: Interpreter, log: P
     with tempfile.TemporaryDirectory() as scratch:
         files, result = Path(scratch, "files.json"), Path(scratch, "result.json")
         files.write_text(json.dumps(names), encoding="utf-8")
-        command: process.Command = [
-            python.executable,
-            "-I",
-            "-B",
-            "-Xutf8",
-            _SCRIPT,
-            python.torch.folder,
-            files,
-            result,
-        ]
-        process.run(command, cwd=tree, log=log)
+        arguments = [python.torch.folder, files, result]
+        process.run([python.executable, "-I", "-B", "-Xutf8", _SCRIPT, *arguments], cwd=tree, log=log)
         return dict(json.loads(result.read_bytes()))
 
 

@@ -1,8 +1,8 @@
 """GPU vendors. All that differs between them is in one module each, behind `Toolchain`."""
 
+from pkgutil import resolve_name
+
 from apex_wheels.toolchains.base import DetectedGpu, Sdk, Toolchain
-from apex_wheels.toolchains.cuda import Cuda
-from apex_wheels.toolchains.rocm import Rocm
 
 __all__ = [
     "TOOLCHAINS",
@@ -15,7 +15,8 @@ __all__ = [
     "working_chips",
 ]
 
-TOOLCHAINS: tuple[Toolchain, ...] = (Rocm(), Cuda())
+_VENDORS = ("rocm:Rocm", "cuda:Cuda")  # each is a module and its class
+TOOLCHAINS: tuple[Toolchain, ...] = tuple(resolve_name(f"{__name__}.{vendor}")() for vendor in _VENDORS)
 
 
 def toolchain_named(name: str) -> Toolchain:

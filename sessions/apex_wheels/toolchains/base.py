@@ -84,9 +84,8 @@ class Toolchain(abc.ABC):
     standard_home: Path
     torch_attribute: str  # of torch.version; it is None in a torch for other GPUs
     code: GpuCode
-    # ROCm/pytorch's branches, pins and indexes are for this vendor. Another's families are built only when they are
-    # named, with the default index's torch and without pins.
-    primary = False
+    is_default = False  # its families are built without being named, and each of its chips is a family too
+    has_own_torch = False  # with branches, pins and indexes; otherwise torch comes from the default index
     needs_hipify = False
 
     def version_in(self, torch: Torch) -> str | None:

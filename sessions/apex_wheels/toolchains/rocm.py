@@ -65,7 +65,8 @@ class Rocm(Toolchain):
     standard_home = Path("/opt/rocm")
     torch_attribute = "hip"
     code = RocmCode()
-    primary = True
+    is_default = True
+    has_own_torch = True
     needs_hipify = True
 
     def short_version(self, version: Version) -> str:

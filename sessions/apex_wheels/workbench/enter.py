@@ -47,7 +47,9 @@ def run_in_cells(cell_flags: CellFlags, flags: Flags, words: Sequence[str], *, b
     first_errors: dict[Cell, ApexWheelsError] = {}
     if build:
         built = build_cells(planner.start(planner.lock(cells), cells), smoke=False)
-        first_errors = {outcome.job.cell: outcome.error for outcome in reversed(built) if outcome.error}
+        for outcome in built:
+            if outcome.error:
+                first_errors.setdefault(outcome.job.cell, outcome.error)
         projects = list(dict.fromkeys(outcome.job.project for outcome in built))
     outcomes = []
     for cell in cells:

@@ -1,5 +1,7 @@
 """Where a cell's torch comes from: an index, this machine, or our own build."""
 
+from pkgutil import resolve_name
+
 from apex_wheels.plan.config import Config
 from apex_wheels.plan.torch_sources.base import (
     BeingPublished,
@@ -9,8 +11,6 @@ from apex_wheels.plan.torch_sources.base import (
     ReadyMade,
     TorchSource,
 )
-from apex_wheels.plan.torch_sources.index import FromIndex
-from apex_wheels.plan.torch_sources.machine import FromMachine
 from apex_wheels.plan.torch_sources.own_build import OwnBuild
 from apex_wheels.records.lock import Packages
 
@@ -25,7 +25,8 @@ __all__ = [
     "locked_source",
 ]
 
-READY_MADE: tuple[type[ReadyMade], ...] = (FromMachine, FromIndex)  # the first that applies is used
+_SOURCES = ("machine:FromMachine", "index:FromIndex")  # each is a module and its class; the first that applies is used
+READY_MADE: tuple[type[ReadyMade], ...] = tuple(resolve_name(f"{__name__}.{source}") for source in _SOURCES)
 
 
 def configured_source(config: Config) -> type[ReadyMade]:

@@ -46,7 +46,7 @@ class FromIndex(ReadyMade):
     def lock(request: LockRequest) -> Packages:
         cell = request.cell
         exact = request.config.torch[cell.torch].version
-        if not request.config.families[cell.gfx].toolchain.primary:
+        if not request.config.families[cell.gfx].toolchain.has_own_torch:
             return _from_default_index(request, exact)
         others = _besides_torch(request)
 
