@@ -1,6 +1,7 @@
 """Installs programs from conda-forge into a folder of their own: python -m tools.conda_install FOLDER PACKAGE..."""
 
 import asyncio
+import os
 import sys
 
 from rattler import VirtualPackage, install, solve
@@ -13,3 +14,4 @@ async def main(folder, *packages):
 
 if __name__ == "__main__":
     asyncio.run(main(*sys.argv[1:]))
+    os._exit(0)  # One of rattler's threads may still call into Python, which crashes if Python is shutting down.
