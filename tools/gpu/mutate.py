@@ -58,7 +58,7 @@ def control(bench):
 
 def main():
     parser = parser_for("python -m tools.gpu.mutate", __doc__)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--count", type=int, default=50, help="about how many mutants to make")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="of those, the ones to run")
     options = parser.parse_args()
