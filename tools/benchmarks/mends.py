@@ -18,6 +18,7 @@ import time
 from typing import NamedTuple
 
 LIMIT = 0.02
+_NOISE = 0.006  # A line that ends this near the limit, on either side, is measured for four times as long.
 OPTIMIZERS = ("FusedAdam", "FusedSGD", "FusedLAMB", "FusedAdagrad", "FusedNovoGrad")
 _BLOCK = [(768,), (768,), (2304, 768), (2304,), (768, 768), (768,), (768,), (768,), (3072, 768), (3072,), (768, 3072)]
 _BOTTLENECK = [(64, 256, 1, 1), (64,), (64,), (64, 64, 3, 3), (64,), (64,), (256, 64, 1, 1), (256,), (256,)]
@@ -95,14 +96,20 @@ def measure(name, shapes, dtype, duration, **options):
     mended = [(owner, attribute, getattr(owner, attribute)) for owner, attribute, _ in unmended]
     seconds(mended)  # makes the state
     sides = {"unmended": unmended, "others": mended + without_channels_last(), "all": mended}
-    rounds, end = [], time.monotonic() + duration
-    while time.monotonic() < end:
-        # In a fixed order, what recurs every few steps, such as a garbage collection, would always hit one side.
-        rounds.append({side: seconds(sides[side]) for side in random.sample(list(sides), len(sides))})
+    rounds = []
+
+    def take_turns(length):
+        end = time.monotonic() + length
+        while time.monotonic() < end:
+            # In a fixed order, what recurs every few steps, such as a garbage collection, would always hit one side.
+            rounds.append({side: seconds(sides[side]) for side in random.sample(list(sides), len(sides))})
 
     def share(side, beyond):
         return statistics.median((each[side] - each[beyond]) / each["unmended"] for each in rounds)
 
+    take_turns(duration)
+    if any(abs(each - LIMIT) < _NOISE for each in (share("all", "others"), share("others", "unmended"))):
+        take_turns(3 * duration)
     step = statistics.median(each["unmended"] for each in rounds)
     return Shares(step, share("all", "unmended"), share("all", "others"), share("others", "unmended"))
 

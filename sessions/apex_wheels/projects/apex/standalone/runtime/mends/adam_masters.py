@@ -13,7 +13,7 @@ from . import Function, Tensor, around, mends, replace
 from ._optimizers import all_in, for_parameters
 
 # Attributes of an optimizer.
-_SEEN = "_mends_versions"  # the parameters of its last step, and how often each had been written to
+_SEEN = "_mends_versions"  # the parameters of its last step, and how often they had been written to
 _PAIRS = "_mends_pairs"  # each parameter with its master
 _version = operator.attrgetter("_version")
 
@@ -45,11 +45,11 @@ def _step(upstream: Function) -> Function:
 def _follow_changes(optimizer: Any) -> None:
     """torch counts each write to a parameter, but not those of apex's kernel."""
     parameters = for_parameters(optimizer, all_in)  # This is another list once they move, or get other memory.
-    versions = list(map(_version, parameters))
-    seen_parameters, seen_versions = getattr(optimizer, _SEEN, (None, None))
-    if parameters is not seen_parameters or versions != seen_versions:
+    writes = sum(map(_version, parameters))
+    seen_parameters, seen_writes = getattr(optimizer, _SEEN, (None, None))
+    if parameters is not seen_parameters or writes != seen_writes:
         _follow_the_model(optimizer)
-        setattr(optimizer, _SEEN, (parameters, versions))
+        setattr(optimizer, _SEEN, (parameters, writes))
 
 
 def _follow_the_model(optimizer: Any) -> None:

@@ -59,12 +59,19 @@ def _step(upstream: Function) -> Function:
 
 
 def _follow_moves(optimizer: Any) -> None:
-    seen, groups = vars(optimizer).setdefault(_SEEN, {}), optimizer.param_groups
-    orders = [(id(group), identities(group["params"])) for group in groups]
-    if orders != seen.get("orders"):
-        if seen:
-            _deal_norms_again(seen["members"], groups, optimizer.state)
-        seen.update(orders=orders, members=[(group, list(group["params"])) for group in groups])
+    groups, seen = optimizer.param_groups, optimizer.__dict__.get(_SEEN)
+    if seen and _is_as_seen(groups, seen):
+        return
+    if seen:
+        _deal_norms_again([(group, parameters) for group, _, parameters in seen], groups, optimizer.state)
+    optimizer.__dict__[_SEEN] = [(group, identities(group["params"]), list(group["params"])) for group in groups]
+
+
+def _is_as_seen(groups: list[Group], seen: list[tuple[Group, bytes, list[Tensor]]]) -> bool:
+    for group, (earlier, order, _) in zip(groups, seen):  # noqa: B905  # A keyword makes the call slower.
+        if group is not earlier or identities(group["params"]) != order:
+            return False
+    return len(groups) == len(seen)
 
 
 def _deal_norms_again(earlier: list[tuple[Group, list[Tensor]]], groups: list[Group], state: Any) -> None:
