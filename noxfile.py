@@ -11,7 +11,7 @@
 #   "patchelf>=0.17.2",
 #   "platformdirs>=4",
 #   "py-rattler>=0.28",
-#   "pydantic>=2.11",
+#   "pydantic>=2.12",
 #   "pypi-simple>=1.8",
 #   "requests>=2.32",
 #   "rich>=14",
