@@ -101,6 +101,7 @@ def _host_plan(launcher: Launcher, program: Path, vendor_flags: list[str], prefi
     hidden = list(prefix_maps)
     if host.is_gcc:
         # gcc spends a sixth of its time collecting garbage that fits the memory budget anyway. The output is the same.
+        # -fno-devirtualize would save another fifth, but it changes the code.
         hidden.append("--param=ggc-min-heapsize=1048576")
     if host.pinned_folder and not launcher.job.cpu_flags:
         hidden.append("-mneeded")  # notes the CPU that the code needs, for the audit to read

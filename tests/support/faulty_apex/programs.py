@@ -438,9 +438,21 @@ def novograd_gradients__in_another_order():
         steps = optimizer.param_groups[0]["step"]
         optimizer.add_param_group({"params": [lists()[0].pop(0)], "step": steps})
 
-    outside = []
+    def take_out_a_group():
+        outside.extend(lists()[1])
+        spare_groups.append(optimizer.param_groups.pop(1))
+
+    def put_it_back_reversed():
+        group = spare_groups.pop()
+        group["params"].reverse()
+        group["step"] += 1
+        optimizer.param_groups.append(group)
+        outside.clear()
+
+    outside, spare_groups = [], []
     turns = [[], [reverse], [reverse, save_and_load], [save_and_load, reverse], [move_one], [replace_one]]
-    turns += [[copy_groups], [reverse], [copy_groups_reversed], [take_out], [put_back], [move_to_a_new_group], []]
+    turns += [[copy_groups], [reverse], [copy_groups_reversed], [take_out], [put_back], [move_to_a_new_group]]
+    turns += [[take_out_a_group], [put_it_back_reversed], []]
     for number, events in enumerate(turns):
         for event in events:
             event()

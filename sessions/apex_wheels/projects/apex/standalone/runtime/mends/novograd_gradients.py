@@ -94,9 +94,9 @@ def _deal_norms_again(earlier: list[tuple[Group, list[Tensor]]], groups: list[Gr
     for group in groups:
         norms = {}
         for index, parameter in enumerate(group["params"]):
-            own = state.get(parameter, {})
-            inherited = vacated.get((id(group.get(_NORMS)), index)) if own else None  # It has its predecessor's state.
-            norms[index] = norm_of.get(id(parameter), own.pop(_SET_ASIDE, inherited))
+            own = state.get(parameter)
+            inherited = vacated.get((id(group.get(_NORMS)), index))  # for one that was given its predecessor's state
+            norms[index] = own.pop(_SET_ASIDE, norm_of.get(id(parameter), inherited)) if own else None
         if _has_started(group) or any(norm is not None for norm in norms.values()):
             device = group["params"][0].device if norms else group[_NORMS][0].device
             group[_IDLE] = norms
