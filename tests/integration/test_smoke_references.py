@@ -135,6 +135,7 @@ def test_right_kernels_fail_only_where_the_2021_classes_need_a_mend(outcomes):
         "sgd: float32, bfloat16 parameters",
         "sgd: float32, float64 parameters",
         "sgd: float32, float16 and bfloat16 in one group",
+        "novograd: float32, parameters in another order",
     ]
     skipped = {detail for outcome, detail in outcomes[""].values() if outcome == "skipped"}
     assert {detail for detail in skipped if "rms" not in detail.lower()} == {
