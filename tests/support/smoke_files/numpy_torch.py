@@ -77,7 +77,6 @@ def _profile(activities):
 
 version = SimpleNamespace(hip="7.2.0")
 autograd = SimpleNamespace(DeviceType=SimpleNamespace(CUDA="cuda"))
-compiler = SimpleNamespace(is_dynamo_compiling=lambda: False)
 profiler = SimpleNamespace(profile=_profile, ProfilerActivity=SimpleNamespace(CPU="cpu", CUDA="cuda"))
 cuda = SimpleNamespace(
     is_available=lambda: bool(GPUS),

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from . import version
 
 __version__ = version.__version__
-compiler = SimpleNamespace(is_dynamo_compiling=lambda: False)
 
 
 class cuda:

@@ -15,13 +15,12 @@ from . import Function, Tensor
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _ITEMS_AT = list.__basicsize__ - 2 * _POINTER  # A list ends with the address of its items, and its capacity.
 _pointer_at = ctypes.POINTER(ctypes.c_char).from_address
-_is_traced = torch.compiler.is_dynamo_compiling
 _parameters_of = operator.itemgetter("params")
 
 
 def identities(tensors: Sequence[Tensor]) -> bytes:
     """The `id` of each. Copying them out of the list touches no tensor, and is many times as fast as asking."""
-    if type(tensors) is not list or not tensors or _is_traced():  # Then it is no real list.
+    if type(tensors) is not list or not tensors or torch.compiler.is_dynamo_compiling():  # Then it is no real list.
         return array.array("Q", [id(tensor) for tensor in tensors]).tobytes()
     return _pointer_at(id(tensors) + _ITEMS_AT)[: len(tensors) * _POINTER]  # type: ignore[return-value]
 
