@@ -158,6 +158,7 @@ def test_a_cmake_build_sees_them_too(tmp_path, tmp_path_factory, monkeypatch, to
         family=family,
         toolchain=family.toolchain,
         project=PlainProject("p"),
+        cpu_flags=(),
     )
     host = HostCompiler(find_host_compiler(), "g++", "h")
     sdk, path = SimpleNamespace(home=tmp_path), {"PATH": f"{programs}:/usr/bin:/bin"}
