@@ -398,6 +398,23 @@ def novograd_gradients():
 
 
 @program
+def novograd_gradients__saved_before_a_group_has_stepped():
+    ours, theirs = twins(random(4), random(5))
+    optimizer, twin = fused("FusedNovoGrad", ours[:1]), fused("FusedNovoGrad", theirs[:1])
+    for number in range(3):
+        if number == 1:
+            optimizer.add_param_group({"params": ours[1:]})
+            twin.add_param_group({"params": theirs[1:]})
+        optimizer.load_state_dict(reloaded(optimizer))
+        for one, other in zip(ours, theirs, strict=True):
+            other.grad = random(len(one))
+            one.grad = other.grad.clone()
+        optimizer.step()
+        twin.step()
+        same(ours, theirs)
+
+
+@program
 def novograd_gradients__in_another_order():
     """Against a twin whose groups stay as they are. The gradients differ in size, and so do the norms."""
     ours, theirs = twins(*(random(4) for _ in range(5)))
@@ -428,6 +445,11 @@ def novograd_gradients__in_another_order():
     def copy_groups_reversed():
         optimizer.param_groups = [group | {"params": group["params"][::-1]} for group in optimizer.param_groups]
 
+    def copy_their_norms_too():
+        copy_groups_reversed()
+        for group in optimizer.param_groups:
+            group["exp_avg_sq"] = [norms.clone() for norms in group["exp_avg_sq"]]
+
     def take_out():
         outside.append(lists()[1].pop(0))
 
@@ -452,7 +474,7 @@ def novograd_gradients__in_another_order():
     outside, spare_groups = [], []
     turns = [[], [reverse], [reverse, save_and_load], [save_and_load, reverse], [move_one], [replace_one]]
     turns += [[copy_groups], [reverse], [copy_groups_reversed], [take_out], [put_back], [move_to_a_new_group]]
-    turns += [[take_out_a_group], [put_it_back_reversed], []]
+    turns += [[take_out_a_group], [put_it_back_reversed], [], [copy_their_norms_too], []]
     for number, events in enumerate(turns):
         for event in events:
             event()

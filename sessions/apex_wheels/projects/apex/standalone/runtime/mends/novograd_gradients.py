@@ -14,6 +14,7 @@ from . import Function, Tensor, around, mends, replace
 from ._optimizers import evaluated, identities
 
 Group = dict[str, Any]
+Membership = tuple[Group, list[Tensor]]  # a group, and its parameters in the order of its norms
 
 _NORMS, _IDLE = "exp_avg_sq", "idle_norms"  # the second is by position, with None for no gradient so far
 _SEEN = "_mends_groups"  # an attribute of an optimizer: what `_follow_moves` last saw
@@ -33,8 +34,12 @@ def _save(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -
     return upstream(optimizer, *arguments, **options)
 
 
-def _load(upstream: Function, optimizer: Any, *arguments: Any, **options: Any) -> Any:
-    result = upstream(optimizer, *arguments, **options)
+def _load(upstream: Function, optimizer: Any, state_dict: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+    groups = [dict(group) for group in state_dict["param_groups"]]
+    for group in groups:
+        if _NORMS not in group:  # It has never stepped, and upstream looks for its norms all the same.
+            _make_idle(group, dict.fromkeys(range(len(group["params"]))), "cpu")
+    result = upstream(optimizer, {**state_dict, "param_groups": groups}, *arguments, **options)
     vars(optimizer).pop(_SEEN, None)
     _follow_moves(optimizer)
     return result
@@ -74,23 +79,9 @@ def _is_as_seen(groups: list[Group], seen: list[tuple[Group, bytes, list[Tensor]
     return len(groups) == len(seen)
 
 
-def _deal_norms_again(earlier: list[tuple[Group, list[Tensor]]], groups: list[Group], state: Any) -> None:
+def _deal_norms_again(earlier: list[Membership], groups: list[Group], state: Any) -> None:
     """`earlier` has each group with the parameters that it had. All norms become idle, until `_line_up` wakes them."""
-    # A group is known by its list of norms, which a copy of it shares. A list that is new is in its group's order.
-    members = [(group, group["params"]) for group in groups]
-    started = {id(group[_NORMS]): (group, parameters) for group, parameters in members + earlier if _has_started(group)}
-    present = {id(parameter) for group in groups for parameter in group["params"]}
-    norm_of, vacated = {}, {}
-    for key, (group, parameters) in reversed(started.items()):
-        for index, norm in _norms_by_place(group, parameters, state).items():
-            parameter = parameters[index]
-            if id(parameter) in present:
-                norm_of[id(parameter)] = norm
-                continue
-            vacated[key, index] = norm
-            if state.get(parameter):
-                state[parameter][_SET_ASIDE] = norm
-
+    norm_of, vacated = _collect_norms(earlier, groups, state)
     for group in groups:
         norms = {}
         for index, parameter in enumerate(group["params"]):
@@ -98,9 +89,52 @@ def _deal_norms_again(earlier: list[tuple[Group, list[Tensor]]], groups: list[Gr
             inherited = vacated.get((id(group.get(_NORMS)), index))  # for one that was given its predecessor's state
             norms[index] = own.pop(_SET_ASIDE, norm_of.get(id(parameter), inherited)) if own else None
         if _has_started(group) or any(norm is not None for norm in norms.values()):
-            device = group["params"][0].device if norms else group[_NORMS][0].device
-            group[_IDLE] = norms
-            group[_NORMS] = [torch.empty(0, dtype=torch.float32, device=device) for _ in range(2)]
+            _make_idle(group, norms, group["params"][0].device if norms else group[_NORMS][0].device)
+
+
+def _collect_norms(
+    earlier: list[Membership], groups: list[Group], state: Any
+) -> tuple[dict[int, Tensor], dict[tuple[int, int], Tensor]]:
+    """Return the norms of the parameters that are still in a group, and those of the places that the others left."""
+    present = {id(parameter) for group in groups for parameter in group["params"]}
+    norm_of, vacated = {}, {}
+    for group, parameters in _memberships(earlier, groups):
+        for index, norm in _norms_by_place(group, parameters, state).items():
+            parameter = parameters[index]
+            if id(parameter) in present:
+                norm_of[id(parameter)] = norm
+                continue
+            vacated[id(group[_NORMS]), index] = norm
+            if state.get(parameter):
+                state[parameter][_SET_ASIDE] = norm
+    return norm_of, vacated
+
+
+def _memberships(earlier: list[Membership], groups: list[Group]) -> list[Membership]:
+    """Say whose norms each list holds. Where two lists have a norm for one parameter, the later one is right.
+
+    A list that we have not seen is taken to be in its group's order. If it only repeats the values of one that we have
+    seen, it is a copy, and the original knows better. Otherwise it comes from a checkpoint, and is right.
+    """
+    known = [(group, parameters) for group, parameters in earlier if _has_started(group)]
+    known_lists = {id(group[_NORMS]) for group, _ in known}
+    known_values = [_stored_values(group) for group, _ in known]
+    copies: list[Membership] = []
+    loaded: list[Membership] = []
+    for group in filter(_has_started, groups):
+        if id(group[_NORMS]) not in known_lists:
+            is_copy = _stored_values(group) in known_values
+            (copies if is_copy else loaded).append((group, group["params"]))
+    return [*copies, *known, *loaded]
+
+
+def _stored_values(group: Group) -> list[Any]:
+    return [norms.tolist() for norms in (*group[_NORMS], *group.get(_IDLE, {}).values()) if norms is not None]
+
+
+def _make_idle(group: Group, norms: dict[int, Tensor], device: Any) -> None:
+    group[_IDLE] = norms
+    group[_NORMS] = [torch.empty(0, dtype=torch.float32, device=device) for _ in range(2)]
 
 
 def _has_started(group: Group) -> bool:
