@@ -24,7 +24,7 @@ REGENERATE = "Run `./dev python -m tools.reference`."
 # With these, a build talks to its own compiler launcher.
 INTERNAL_VARIABLES = {"CC", "COMPILER", "EVENTS", "IDENTITY", "MISS", "NOTE", "PREPROCESSING", "READS", "STEP"}
 INTERNAL_VARIABLES |= {"SKIPS"}  # and with this, the smoke test to its pytest plugin
-FLAGS_OF_OTHER_PROGRAMS = {"--extra-index-url", "--cpp_ext", "--use_fast_math", "--download-only", "--steps"}
+FLAGS_OF_OTHER_PROGRAMS = {"--extra-index-url", "--cpp_ext", "--use_fast_math", "--download-only"}
 FLAGS_OF_OTHER_PROGRAMS |= {"--cuda-compile-host-device"}
 
 
@@ -79,6 +79,7 @@ def test_every_command_and_flag_in_the_manual_exists():
         assert set(re.findall(r" (--[\w-]+)", rest.split(" -- ")[0])) <= FLAGS[task], f"{task}{rest}"
     alone = set(re.findall(r"`(--[a-z][\w-]*)", MANUAL))
     assert alone - set().union(*FLAGS.values()) - FLAGS_OF_OTHER_PROGRAMS == set()
+    assert alone >= FLAGS_OF_OTHER_PROGRAMS
 
 
 def test_every_setting_in_the_manual_exists():

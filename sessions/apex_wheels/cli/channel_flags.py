@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from apex_wheels.plan.config import known
 from apex_wheels.plan.setup import Setup
 from apex_wheels.system.errors import UsageError
 
@@ -33,7 +32,7 @@ class ChannelFlags:
         switches = {"dev": self.dev, "nightly": self.nightly, "release": self.release}
         named = [name for name, given in switches.items() if given]
         if self.channel:
-            named.append(known(self.channel, setup.config.channels, "channel"))
+            named.append(self.channel)
         if len(named) != 1:
             hint = "Experiments go to --dev."
             raise UsageError("Name one channel: --dev, --nightly, --release or --channel NAME.", hint)

@@ -11,7 +11,7 @@ from apex_wheels.consumer.diagnosis import Advice, Checkup, Diagnosis
 from apex_wheels.consumer.environment import UserEnvironment, distributions_named, find_environment
 from apex_wheels.consumer.installation import AREA, examine_projects
 from apex_wheels.consumer.offers import WheelChooser
-from apex_wheels.plan.config import Config, known
+from apex_wheels.plan.config import Config
 from apex_wheels.plan.setup import Setup
 from apex_wheels.plan.this_machine import machine_family
 from apex_wheels.projects import DEFAULT_PROJECT
@@ -49,8 +49,7 @@ def examine_interpreter(interpreter: str, project: str, gfx: Sequence[str], chan
 
 def _destinations(setup: Setup, channel: str, to: str | None) -> list[Destination]:
     names = [channel or "dev"] if channel or to else ["release", "nightly", "dev"]
-    config = setup.config
-    return [Destination.choose(config, setup.workspace, known(name, config.channels, "channel"), to) for name in names]
+    return [Destination.choose(setup.config, setup.workspace, name, to) for name in names]
 
 
 @contextlib.contextmanager

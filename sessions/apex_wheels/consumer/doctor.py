@@ -47,8 +47,7 @@ def examine_machine(cell_flags: CellFlags, flags: Flags, need: Sequence[str], ch
     if "test" in areas:
         checks += _to_test(config, cells)
     if "publish" in areas:
-        name = known(channel or "dev", config.channels, "channel")
-        checks += _to_publish(Destination.choose(config, workspace, name, to))
+        checks += _to_publish(Destination.choose(config, workspace, channel or "dev", to))
     return Checkup(checks, required_areas=needed or ["build"])
 
 

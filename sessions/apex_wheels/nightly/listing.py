@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from apex_wheels.nightly.groups import MAX_JOBS, ci_matrices, group_cells
-from apex_wheels.plan.config import Config, known
+from apex_wheels.plan.config import Config
 from apex_wheels.plan.matrix import Selection, exclusion, split_commas
 from apex_wheels.plan.setup import Setup
 from apex_wheels.records.cell import Cell
@@ -68,11 +68,10 @@ def _require_publishable(setup: Setup, channel: str) -> None:
     from apex_wheels.publish.destination import Destination
     from apex_wheels.publish.trust import require_trusted
 
-    name = known(channel, setup.config.channels, "channel")
-    destination = Destination.choose(setup.config, setup.workspace, name)
+    destination = Destination.choose(setup.config, setup.workspace, channel)
     require_trusted(destination, os.environ)
     if destination.in_checkout:
         raise Refused(
             f"{destination.root} lies in this job's own folder, which is gone after the job.",
-            f"Set channels.{name}.root to a bucket, or to a folder that outlives the run.",
+            f"Set channels.{destination.channel}.root to a bucket, or to a folder that outlives the run.",
         )

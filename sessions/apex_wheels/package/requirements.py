@@ -16,9 +16,11 @@ def wheel_requirements(
 ) -> list[str]:
     """The lines of Requires-Dist. A pure-Python wheel is not bound to a build of torch."""
     requirements = {line: _parse(line) for line in declared}
+    assert manifest.versions
+    python = manifest.versions.python  # the whole version, since a marker may ask for its last number
     for requirement in requirements.values():
-        _check_torch(manifest, torch.version, requirement)
-    python = _python_of(manifest)
+        if torch.version and _name(requirement) == "torch" and applies_to(requirement, python):
+            _check_torch(manifest.project, torch.version, requirement)
     ours = [] if is_pure else torch.wheel_requirements(manifest.family.chips)
     pinned = {_name(Requirement(line)) for line in ours}
 
@@ -47,20 +49,12 @@ def _by_name_if_ours(line: str, siblings: Collection[str]) -> str:
     return str(requirement)
 
 
-def _check_torch(manifest: Manifest, version: str | None, requirement: Requirement) -> None:
-    if not (version and _name(requirement) == "torch" and applies_to(requirement, _python_of(manifest))):
-        return
+def _check_torch(project: str, version: str, requirement: Requirement) -> None:
     if requirement.url or not requirement.specifier.contains(version, prereleases=True):
         raise StageFailed(
-            f"{manifest.project} requires {requirement}, and this cell has torch {version}.",
+            f"{project} requires {requirement}, and this cell has torch {version}.",
             "Choose a torch that it supports with --torch, or another version of the project.",
         )
-
-
-def _python_of(manifest: Manifest) -> str:
-    """The whole version, since a marker may ask for its last number."""
-    assert manifest.versions
-    return manifest.versions.python
 
 
 def _parse(line: str) -> Requirement:

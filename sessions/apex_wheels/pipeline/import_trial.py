@@ -55,18 +55,21 @@ def _with_siblings(job: Job, wheel: Path) -> list[Path]:
 def _try_unless_known(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, log: Path) -> Outcome:
     """Importing torch takes seconds, so these very bytes are not imported again among the same locked packages."""
     digests = [sha256_of(wheel) for wheel in wheels]
-    locked = (tools.python.executable, _torch_with_pins_of(wheels, job).packages.pins, job.recipe.smoke.imports)
+    torch = locked_source(with_pins_of(wheels, job.packages, job.cell.python), job.built_torch)
+    locked = (tools.python.executable, torch.packages.pins, job.recipe.smoke.imports)
     known = job.workspace.cache / "digests" / fingerprint("imported", digests, locked)
     if known.is_file() and not job.torch.preinstalled:
         return Outcome(imported=tuple(known.read_text(encoding="utf-8").split()))
     with job.workspace.scratch(f"import {job.title}") as scratch:
-        outcome = _try(job, tools, wheels, report, scratch, log)
+        outcome = _try(job, tools, torch, wheels, report, scratch, log)
     if outcome.imported:
         write_atomic(known, " ".join(outcome.imported).encode())
     return outcome
 
 
-def _try(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, scratch: Path, log: Path) -> Outcome:
+def _try(
+    job: Job, tools: Tools, torch: TorchSource, wheels: list[Path], report: AuditReport, scratch: Path, log: Path
+) -> Outcome:
     site, python = scratch / "site", tools.python.executable
     install_wheels(python, wheels, "--target", site, log=log)
     env = {
@@ -78,7 +81,6 @@ def _try(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, scratc
     trial = Trial(report, site, python, env, tools.library_dirs, log, job.recipe.smoke.imports)
     required, siblings = _requirements(job, wheels)
     lines = [line for line in required if requirement_name(line) not in siblings]
-    torch = _torch_with_pins_of(wheels, job)
     from_an_index = RequiredPackages(lines, torch, torch.find_python(job.cell.python), job.config, job.workspace.cache)
     if problem := _brings_other_vendor(from_an_index, job.toolchain, log):
         return Outcome(problem=problem)
@@ -94,10 +96,6 @@ def _try(job: Job, tools: Tools, wheels: list[Path], report: AuditReport, scratc
     if outcome.missing_package and absent:
         return Outcome(not_checked=f"it needs {outcome.missing_package}, and {listing(absent)} is not installed")
     return outcome
-
-
-def _torch_with_pins_of(wheels: Sequence[Path], job: Job) -> TorchSource:
-    return locked_source(with_pins_of(wheels, job.packages, job.cell.python), job.built_torch)
 
 
 def _brings_other_vendor(required: RequiredPackages, toolchain: Toolchain, log: Path) -> str | None:

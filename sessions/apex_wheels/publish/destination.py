@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from apex_wheels.plan.config import Config
+from apex_wheels.plan.config import Config, known
 from apex_wheels.publish.directory import DirectoryStore
 from apex_wheels.publish.index import RELEASED, STAGING, indexes_in
 from apex_wheels.publish.s3 import open_bucket
@@ -43,6 +43,7 @@ class Destination:
 
     @classmethod
     def choose(cls, config: Config, workspace: Workspace, channel: str, to: str | None = None) -> "Destination":
+        channel = known(channel, config.channels, "channel")
         roots = {name: _normalized(each.root, workspace.home) for name, each in config.channels.items() if each.root}
         own = roots.get(channel, str(workspace.index(channel)))
         root = own if to is None else _normalized(to, workspace.home)
