@@ -18,6 +18,7 @@ from apex_wheels.publish.requirements import shared_command, shared_name
 from apex_wheels.publish.rivals import Rivals
 from apex_wheels.publish.store import Store
 from apex_wheels.publish.trust import require_trusted
+from apex_wheels.system.errors import Refused
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,14 @@ class Publication:
     pages: list[str] = field(default_factory=list)  # the keys of all else that is brought up to date
     front_page: str | None = None
     refused: list[gate.Refusal] = field(default_factory=list)
+
+    def require_published(self, dist: Path, *, is_narrowed: bool) -> None:
+        """Call it after showing the report, since other cells may have been published beside a refused one."""
+        if self.refused:
+            raise Refused("Nothing was published for these cells:" + "".join(f"\n  {each}" for each in self.refused))
+        if not self.published:
+            matching = " that matches the flags" if is_narrowed else ""
+            raise Refused(f"Nothing to publish: {dist} has no result{matching}.", "Run `invoke build` first.")
 
 
 def publish_results(

@@ -7,7 +7,6 @@ from apex_wheels.cli.channel_flags import CHANNEL_HELP, ChannelFlags
 from apex_wheels.cli.common import command, print_json, say
 from apex_wheels.pipeline.flags import CellFlags
 from apex_wheels.plan.setup import Setup
-from apex_wheels.system.errors import Refused
 from apex_wheels.system.workspace import typed_path
 
 if TYPE_CHECKING:
@@ -54,13 +53,7 @@ def publish(
         print_json(dataclasses.asdict(report))
     else:
         _show(report)
-    if report.refused:
-        raise Refused("Nothing was published for these cells:" + "".join(f"\n  {each}" for each in report.refused))
-    if not report.published:
-        matching = " that matches the flags" if project or cell_flags != CellFlags() else ""
-        raise Refused(
-            f"Nothing to publish: {setup.workspace.dist} has no result{matching}.", "Run `invoke build` first."
-        )
+    report.require_published(setup.workspace.dist, is_narrowed=bool(project) or cell_flags != CellFlags())
 
 
 def _show(report: "Publication") -> None:
