@@ -110,6 +110,13 @@ def test_patches_for_other_builds_and_backups_are_no_strays(world, call):
     assert "0 patches applied" in call("check-patches")
 
 
+def test_the_hint_for_another_tools_patches_names_a_file_that_helps(world, call):
+    write_files(world.home / "patches", {"left-pad+1.0.patch": patch_text((3, "line 3", "three"))})
+    assert f"put `optional = true` in {world.home}/patches/series.toml" in call("check-patches", code=2)
+    write_files(world.home / "patches", {"series.toml": "optional = true"})
+    assert "0 patches applied" in call("check-patches")
+
+
 def test_a_folder_does_not_hide_a_packaged_series_by_accident(world, call):
     world.configure("projects.apex", series=["apex-2021"])
     write_files(world.home, {"patches/apex-2021/mine.patch": patch_text((3, "line 3", "three"))})

@@ -14,7 +14,7 @@ SHARED_HELP = {
     "torch": "torch branches, such as 2.9 or nightly. Give several with commas, or say 'all'",
     "gfx": "GPU families, such as gfx94X-dcgpu. Give several with commas, or say 'all'",
     "json": "Print one JSON document, and nothing else, on standard output",
-    "project": "NAME, NAME==VERSION, a folder, sdist or git URL. Of several, only the first can get another source",
+    "project": "NAME, NAME==VERSION, a folder, sdist or git URL. With several, the source flags apply to the first",
     "repo_hashtag": "A commit, tag or branch of the project, in place of the pinned one",
     "gitrepo_origin": "Fetch the project from this repository",
     "torch_dir": "Read related_commits from this PyTorch checkout",

@@ -110,14 +110,15 @@ def refuse_strays(home: Path, in_use: Collection[str]) -> None:
     root = own_patches(home)
     for path in _all_patches_in(root):
         series, *below = path.relative_to(root).parts
-        if series in in_use or _is_optional(root / series if below else root):
+        folder = root / series if below else root
+        if series in in_use or _is_optional(folder):
             continue
         spelled = "-".join(path.parent.relative_to(root).parts).lower()
         (closest,) = difflib.get_close_matches(spelled or "apex", in_use, n=1, cutoff=0)
         raise UsageError(
             f"{path} would never be applied: no project takes a series of that name.",
-            f"Move it to a series such as {root / closest}, or name its folder in a recipe's `series`. "
-            f"To keep a series for some builds only, put `optional = true` in its {SERIES_FILE}.",
+            f"Move it to its project's series, such as {root / closest}, or name its folder in a recipe's `series`. "
+            f"If it is for other builds or another tool, put `optional = true` in {folder / SERIES_FILE}.",
         )
 
 

@@ -13,7 +13,7 @@ from apex_wheels.system.errors import StageFailed
 from apex_wheels.system.interpreters import Interpreter
 from apex_wheels.system.versions import applies_to
 
-REINSTALL = "Install the wheel that fits; the line is below."
+REINSTALL = "Get a wheel that fits, with the command below."
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def _show_checkup(checkup: "Checkup", json: bool) -> None:
         if check.fix:
             say(f"      Fix: {check.fix}")
     if advice:
-        say("\nThe line that fits:")
+        say("\nTo get a wheel that fits:")
         say("\n".join(filter(None, [advice.command, advice.uv, advice.note])))
 
 
