@@ -11,6 +11,7 @@ def closed_world(monkeypatch, tmp_path_factory):
     """No test reaches GitHub or AWS, or sees the developer's settings and git identity."""
     for name in [name for name in os.environ if name.startswith(("APEX_WHEELS_", "AWS_", "GITHUB_"))]:
         monkeypatch.delenv(name)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # Many containers set it, and it hides a missing flush.
     for name, value in {
         "GIT_ALLOW_PROTOCOL": "file",
         "GIT_CONFIG_GLOBAL": os.devnull,

@@ -134,15 +134,15 @@ class World:
         rows = [f"{os}|pytorch|apex|master|{apex_commit}|{self.apex.as_uri()}\n" for os in ("ubuntu", "centos")]
         return commit(self.pytorch, {"related_commits": "".join(rows)}, "Pin apex", branch)
 
-    def start(self, *arguments, env=None, nox=False):
+    def start(self, *arguments, env=None, nox=False, stdout=subprocess.PIPE, stderr=subprocess.PIPE):
         noxfile = ["-m", "nox", "-f", REPOSITORY / "noxfile.py"]
         program = noxfile if nox else ["-c", "from apex_wheels.cli.program import main; main()"]
         return subprocess.Popen(
             [sys.executable, *program, *map(str, arguments)],
             cwd=self.home,
             env=os.environ | self.env | {name: str(value) for name, value in (env or {}).items()},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stdout=stdout,
+            stderr=stderr,
             text=True,
         )
 

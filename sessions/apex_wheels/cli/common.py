@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import io
 import json
 import logging
 import os
@@ -61,6 +62,8 @@ def command(*, name: str | None = None, without: Sequence[str] = (), **flag_help
 @contextlib.contextmanager
 def exit_codes() -> Iterator[None]:
     """Show progress, stop on signals, and end an expected failure with its message and exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # In a pipe it would hold lines back, until after later errors.
+        sys.stdout.reconfigure(line_buffering=True)
     try:
         with narrated(), process.stop_on_signals():
             yield

@@ -1,6 +1,5 @@
 """`invoke build` and `invoke smoke`, which are also what the Nox sessions do."""
 
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -76,7 +75,6 @@ def build(
         finally:  # One cell's failure does not hide another's kernels.
             if kernel_report:
                 kernel_report.after(outcomes)
-            sys.stdout.flush()  # A watch goes on, perhaps into a pipe.
 
     lock = planner.lock(cells)
     if watch:
