@@ -450,6 +450,14 @@ def novograd_gradients__in_another_order():
         for group in optimizer.param_groups:
             group["exp_avg_sq"] = [norms.clone() for norms in group["exp_avg_sq"]]
 
+    def restore_other_norms_by_hand():
+        optimizer.param_groups = [
+            group | {"exp_avg_sq": [2 * norms for norms in group["exp_avg_sq"]]} for group in optimizer.param_groups
+        ]
+        for group in twin.param_groups:
+            for norms in group["exp_avg_sq"]:
+                norms.mul_(2)
+
     def take_out():
         outside.append(lists()[1].pop(0))
 
@@ -475,6 +483,7 @@ def novograd_gradients__in_another_order():
     turns = [[], [reverse], [reverse, save_and_load], [save_and_load, reverse], [move_one], [replace_one]]
     turns += [[copy_groups], [reverse], [copy_groups_reversed], [take_out], [put_back], [move_to_a_new_group]]
     turns += [[take_out_a_group], [put_it_back_reversed], [], [copy_their_norms_too], []]
+    turns += [[restore_other_norms_by_hand], []]
     for number, events in enumerate(turns):
         for event in events:
             event()
